@@ -43,6 +43,33 @@ def flat_logits_returned(x, w, b, t):
     return logits, F.cross_entropy(logits, t.view(-1))
 
 
+def scaled(x, w, b, t):
+    logits = 0.7 * F.linear(x, w) / 3
+    return F.cross_entropy(logits.view(-1, CLASSES), t.view(-1)) + b.sum(), logits
+
+
+def bias_added_apart(x, w, b, t):
+    logits = F.linear(x, w) / 2 + b.to(x.device)
+    return F.cross_entropy(logits.view(-1, CLASSES), t.view(-1)), logits
+
+
+def bias_as_a_row(x, w, b, t):
+    return F.cross_entropy((b[None] + x @ w.T).view(-1, CLASSES), t.view(-1))
+
+
+def bias_scaled_too(x, w, b, t):
+    return F.cross_entropy((F.linear(x, w, b) / 2).view(-1, CLASSES), t.view(-1))
+
+
+def bias_for_each_token(x, w, b, t):
+    return F.cross_entropy((F.linear(x, w) + b * x[0, :, :1]).view(-1, CLASSES), t.view(-1))
+
+
+def returned_before_scaling(x, w, b, t):
+    logits = F.linear(x, w)
+    return F.cross_entropy((logits / 2).view(-1, CLASSES), t.view(-1)) + b.sum(), logits
+
+
 def capped(x, w, b, t):
     return F.cross_entropy(F.linear(x, w, b).tanh().view(-1, CLASSES), t.view(-1))
 
@@ -73,6 +100,8 @@ def weighted_classes(x, w, b, t):
 @pytest.mark.parametrize(
     ("function", "change"),
     [(each, "last layer") for each in (shifted, tied, classes_second, flat_logits_returned)]
+    + [(each, "last layer") for each in (scaled, bias_added_apart, bias_as_a_row)]
+    + [(each, "computes the") for each in (bias_scaled_too, bias_for_each_token, returned_before_scaling)]
     + [(each, "computes the") for each in (capped, logits_used_again, a_loss_for_each_token)]
     + [(classes_mixed_up, "computes the"), (logits_overwritten, "computes the"), (weighted_classes, "None")],
 )
@@ -82,7 +111,7 @@ def test_spellings(function, change):
     assert change in str(forward.remedies[0].change())
 
 
-@pytest.mark.parametrize("function", [shifted, flat_logits_returned])
+@pytest.mark.parametrize("function", [shifted, flat_logits_returned, scaled, bias_added_apart])
 def test_other_sizes(function):
     forward = rewritten(function, "fused-loss")
     for sizes in ((2, 12), (3, 9)):

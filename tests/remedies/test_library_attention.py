@@ -3,7 +3,8 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from small_models import DEVICE, decoder, padding_mask, remedied, tokens
+import transformers as T
+from small_models import DEVICE, VOCABULARY, decoder, padding_mask, randomized, remedied, tokens
 
 LENGTH = 7
 
@@ -41,6 +42,72 @@ def by_einsum(self, q, k, v, mask):
     return torch.einsum("bij,bjd->bid", scores.softmax(-1), v[0]).view(-1)
 
 
+def in_place(self, q, k, v, mask):
+    scores = q @ k.mT
+    scores /= torch.tensor(3.0, device=q.device)
+    bias = v[..., :LENGTH] * 2
+    bias += 1
+    scores += bias
+    scores.masked_fill_(mask, -math.inf)
+    return torch.nn.Softmax(-1)(scores + 0).type_as(scores) @ v
+
+
+def by_where(self, q, k, v, mask):
+    lowest = torch.tensor(torch.finfo(q.dtype).min, dtype=q.dtype, device=q.device)
+    return (torch.where(self.seen[..., :LENGTH, :LENGTH].bool(), q @ k.mT, lowest) / 12).softmax(-1) @ v
+
+
+def by_where_then_bias(self, q, k, v, mask):
+    return (torch.where(mask, -1e30, q @ k.mT) - v[..., :LENGTH]).softmax(-1) @ v
+
+
+def with_heads_in_the_batch(self, q, k, v, mask):
+    q, k, v = (each.flatten(0, 1) for each in (q, k, v))
+    scores = torch.baddbmm(v[:, :1, :LENGTH], q, k.mT, beta=0.5, alpha=0.25).view(2, 3, LENGTH, -1)
+    scores = (scores + v[:3, :, 1:]).masked_fill(mask, -math.inf).clamp(min=-1e30)
+    return torch.bmm(scores.softmax(-1).view(6, LENGTH, LENGTH), v)
+
+
+def onto_garbage(self, q, k, v, mask):
+    garbage = q.new_full((3, LENGTH, LENGTH), math.nan)
+    return torch.baddbmm(garbage, q[0], k[0].mT, beta=0, alpha=0.3).softmax(-1) @ v[0]
+
+
+def less_its_peak(self, q, k, v, mask):
+    scores = (q @ k.mT).masked_fill(mask, -1e9)
+    return (scores - scores.max(-1, keepdim=True).values.detach()).softmax(-1) @ v
+
+
+def less_the_peak_of_columns(self, q, k, v, mask):
+    scores = q @ k.mT
+    return (scores - scores.amax(-2, keepdim=True)).softmax(-1) @ v
+
+
+def biased_by_itself(self, q, k, v, mask):
+    scores = q @ k.mT
+    return (scores * 2 + scores).softmax(-1) @ v
+
+
+def with_keys_written_meanwhile(self, q, k, v, mask):
+    keys = k.detach().clone()
+    scores = q.detach() @ keys.mT + (q * k)[..., :LENGTH]
+    keys[0].mul_(2)
+    return scores.softmax(-1) @ v
+
+
+def added_into_the_bias(self, q, k, v, mask):
+    bias = v[..., :LENGTH] * 2
+    return bias.add_(q @ k.mT).softmax(-1) @ v + bias.sum()
+
+
+def floored(self, q, k, v, mask):
+    return (q @ k.mT).clamp(min=-1.0).softmax(-1) @ v
+
+
+def with_the_mask_scaled_away(self, q, k, v, mask):
+    return ((q @ k.mT).masked_fill(mask, -1e9) * 1e-9).softmax(-1) @ v
+
+
 def over_columns(self, q, k, v, mask):
     return (q @ k.mT).softmax(-2) @ v
 
@@ -65,9 +132,12 @@ def assert_same(model, forward, mask):
 @pytest.mark.parametrize(
     ("formula", "causal"),
     [
-        *[(formula, [True]) for formula in (by_buffer, by_triangle)],
-        *[(formula, [False]) for formula in (by_input, by_two_inputs, by_einsum)],
-        *[(formula, []) for formula in (over_columns, returning_weights, weakly_masked)],
+        *[(formula, [True]) for formula in (by_buffer, by_triangle, by_where)],
+        *[(formula, [False]) for formula in (by_input, by_two_inputs, by_einsum, in_place, by_where_then_bias)],
+        *[(formula, [False]) for formula in (with_heads_in_the_batch, onto_garbage, less_its_peak)],
+        *[(formula, []) for formula in (over_columns, returning_weights, weakly_masked, less_the_peak_of_columns)],
+        *[(formula, []) for formula in (biased_by_itself, with_keys_written_meanwhile, added_into_the_bias)],
+        *[(formula, []) for formula in (floored, with_the_mask_scaled_away)],
     ],
 )
 def test_spellings(formula, causal):
@@ -93,6 +163,58 @@ def test_a_transformers_model_with_eager_attention():
         found, expected = model(ids, padding_mask()).logits, forward.original(ids, padding_mask()).logits
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
     assert "2 places" in forward.remedies[0].change()
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("Bloom", {}),
+        ("XGLM", {"ffn_dim": 64}),
+        ("GPTNeo", {"attention_types": [[["global", "local"], 1]], "window_size": 4}),
+        ("CodeGen", {"n_head": 4, "rotary_dim": 8}),
+        ("MPNet", {}),
+        ("DebertaV2", {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "position_buckets": 8}),
+    ],
+)
+def test_models_that_only_write_attention_out(family, options):
+    sizes = {"vocab_size": VOCABULARY, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
+    model = randomized(T.AutoModel.from_config(getattr(T, f"{family}Config")(**sizes, **options)), torch.float32)
+    forward, _ = remedied(model.eval(), ["library-attention"])
+    ids = tokens()
+    for mask in (padding_mask(), padding_mask().flip(1)):
+        found, expected = (run(ids, attention_mask=mask)[0] for run in (model, forward.original))
+        torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+        seed, embedding = torch.randn_like(found) * mask[..., None], model.get_input_embeddings().weight
+        grads = [torch.autograd.grad(result, embedding, seed) for result in (found, expected)]
+        torch.testing.assert_close(*grads, atol=1e-3, rtol=1e-3)
+    assert "2 places" in forward.remedies[0].change()
+
+
+@pytest.mark.parametrize(("changes", "masks"), [(False, 1), (True, 2)])
+def test_layers_share_a_mask_unless_it_changes_between_them(changes, masks):
+    def twice(self, q, k, v, mask):
+        mask = mask.clone()
+        q = by_input(self, q, k, v, ~mask[None])
+        if changes:
+            mask[:, 0] = True
+        return by_input(self, q, k, v, ~mask[None])
+
+    model, made = Attending(twice), []
+    forward, _ = remedied(model, ["library-attention"])
+    forward.remedies[0].build = lambda run, graph, _: made.append(graph.code.count("shifted_mask(")) or run
+    assert_same(model, forward, torch.eye(LENGTH, dtype=torch.bool, device=DEVICE))
+    assert made == [masks]
+
+
+def test_float16_hides_keys_with_its_own_lowest_number():
+    def formula(self, q, k, v, mask):
+        return (q @ k.mT).masked_fill(mask, torch.finfo(q.dtype).min).softmax(-1) @ v
+
+    model, padded = Attending(formula), torch.arange(LENGTH, device=DEVICE) > 3
+    forward, _ = remedied(model, ["library-attention"])
+    inputs = [*torch.randn(3, 2, 3, LENGTH, 8, device=DEVICE).half(), padded[:, None] | padded]
+    torch.testing.assert_close(model(*inputs), forward.original(*inputs), atol=1e-2, rtol=1e-2)
+    assert forward.remedies[0].change()
 
 
 def test_a_length_that_could_vary_until_it_met_the_mask():

@@ -44,7 +44,9 @@ def _rewrite(graph: GraphModule, remedies: Sequence[Remedy]) -> None:
     for body in own_bodies(graph):
         _rewrite(body, [remedy for remedy in remedies if remedy.enters_checkpoints])
     for node in graph.graph.nodes:
-        if node.op == "call_method" and node.target in _COMPARISONS:
+        if node.target is torch._C._log_api_usage_once:  # where `forward` makes a module; it would part two ops
+            graph.graph.erase_node(node)
+        elif node.op == "call_method" and node.target in _COMPARISONS:
             node.target = node.target.strip("_")
         elif isinstance(node.target, torch._ops.OpOverloadPacket) and node.target in _ATTRIBUTES:
             node.target, node.args = getattr, (*node.args, _ATTRIBUTES[node.target])

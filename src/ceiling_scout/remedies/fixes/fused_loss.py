@@ -22,9 +22,9 @@ from ceiling_scout.kernels.linear_cross_entropies import linear_cross_entropy
 from ceiling_scout.remedies.kernel_remedy import KernelRemedy
 from ceiling_scout.remedies.late_logits import late_logits
 from ceiling_scout.remedies.matching import nodes as fx
-from ceiling_scout.remedies.matching.losses import Loss, find_loss, repeat_step
+from ceiling_scout.remedies.matching.losses import LastLayer, Loss, find_last_layer, find_loss, repeat_step
 from ceiling_scout.remedies.matching.placing import can_keep_for_backward, is_undisturbed, substitute, usual
-from ceiling_scout.remedies.matching.plain_products import ALIGNMENT, Product, as_layer, find_product
+from ceiling_scout.remedies.matching.plain_products import ALIGNMENT, Product, as_layer
 from ceiling_scout.remedies.remedy import Runnable
 
 
@@ -32,7 +32,7 @@ def layer_and_loss(
     x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool, dtype: torch.dtype, target: Tensor,
     ignore_index: int, smoothing: float, reduction: Literal["mean", "sum"],
 ) -> Tensor:  # fmt: skip
-    x, weight, bias = as_layer(x, weight, bias, transposed, dtype)
+    x, weight, bias = as_layer(x, weight, None if bias is None else bias.flatten(), transposed, dtype)
     return linear_cross_entropy(
         x, weight, target, bias, ignore_index=ignore_index, label_smoothing=smoothing, reduction=reduction
     )
@@ -89,24 +89,28 @@ class FusedLoss(KernelRemedy):
         for node in list(graph.graph.nodes):
             loss = find_loss(node)
             if loss and can_launch(fx.example(loss.source)) and can_keep_for_backward(loss.source, node):
-                product = find_product(loss.source)
+                layer = find_last_layer(loss.source)
                 with graph.graph.inserting_before(node):
-                    if product and _can_skip_logits(loss, product):
-                        fused = self._fuse_with_layer(loss, product)
+                    if layer and _can_skip_logits(loss, layer):
+                        fused = self._fuse_with_layer(loss, layer)
                     else:
                         fused = _fuse_alone(loss)
                 substitute(node, fused)
-                for replaced in (node, loss.turn, *reversed(loss.steps), loss.source):
+                for replaced in (node, loss.turn, *reversed([*(layer.nodes if layer else [loss.source]), *loss.steps])):
                     if replaced and not replaced.users:
                         fx.remove([replaced])
                 self.places += 1
 
-    def _fuse_with_layer(self, loss: Loss, product: Product) -> Node:
-        graph, dtype, rows = loss.node.graph, fx.example(loss.source).dtype, product.x
+    def _fuse_with_layer(self, loss: Loss, layer: LastLayer) -> Node:
+        product = layer.product
+        graph, dtype, rows = loss.node.graph, fx.example(layer.nodes[0]).dtype, product.x
         inputs, output = list(graph.find_nodes(op="placeholder")), graph.output_node()
         for step in (loss.source, *loss.steps):
             with graph.inserting_before(step):
-                rows = rows if step is loss.source else repeat_step(step, rows)
+                if step is not loss.source:
+                    rows = repeat_step(step, rows)
+                elif layer.scale != 1:
+                    rows = fx.call(graph, torch.mul, rows, layer.scale)
                 for query in filter(_is_size_query, list(step.users)):
                     query.replace_input_with(step, fx.call(graph, sized_as_logits, rows, fx.shape(step)[-1]))
                 if output in step.users:
@@ -132,7 +136,7 @@ def _with_late_logits(run: Runnable, deferred: list[Deferred], *args: Any) -> tu
     outputs = list(run(*args))
     with torch.enable_grad():  # the graph may have switched it off since
         for each in deferred:
-            weight, bias = args[each.weight], None if each.bias is None else args[each.bias]
+            weight, bias = args[each.weight], None if each.bias is None else args[each.bias].flatten()
             weight = weight.T if each.transposed else weight
             outputs[each.output] = late_logits(outputs[each.output], weight, bias, each.dtype)
     return tuple(outputs)
@@ -144,7 +148,8 @@ def _fuse_alone(loss: Loss) -> Node:
     return fx.call(loss.node.graph, cross_entropy, logits, loss.target, **options)
 
 
-def _can_skip_logits(loss: Loss, product: Product) -> bool:
+def _can_skip_logits(loss: Loss, layer: LastLayer) -> bool:
+    product = layer.product
     chain, output = [loss.source, *loss.steps, *filter(None, [loss.turn])], loss.node.graph.output_node()
     readers = {user for node in chain for user in node.users if node is loss.turn or not _is_size_query(user)}
     returned = [node for node in _results(output) if node in chain]
@@ -152,7 +157,8 @@ def _can_skip_logits(loss: Loss, product: Product) -> bool:
         loss.reduction != "none"
         and usual(fx.example(product.x).shape[-1]) % ALIGNMENT == 0
         and readers <= {*chain, loss.node, output}
-        and is_undisturbed(loss.source, loss.node)
+        and is_undisturbed(layer.nodes[0], loss.node)
+        and (abs(layer.scale) <= 1 or fx.example(layer.nodes[0]).dtype != torch.float16)  # else x could overflow
         and (not returned or (returned != [loss.turn] and len(returned) == 1 and _can_defer(loss, product)))
     )
 

@@ -20,9 +20,10 @@ _PLAIN = fx.CASTS | {
 class _IfCausal:
     mask_from: GraphModule
     length: int
+    marks_seen: bool
 
     def __call__(self, *buffers: Tensor) -> tuple[Tensor] | None:
-        mask = self.mask_from(*buffers)
+        mask = ~self.mask_from(*buffers) if self.marks_seen else self.mask_from(*buffers)
         if mask.shape[-2:] != (self.length, self.length):
             return None
         future = torch.ones(self.length, self.length, dtype=torch.bool, device=mask.device).triu(1)
@@ -30,8 +31,8 @@ class _IfCausal:
         return (mask.new_zeros(1),) if ((hides == future) & (future | (mask == 0))).all() else None
 
 
-def is_always_causal(mask: Node, length: int) -> bool:
-    """`mask` hides keys by being true, or by being added. If a buffer changes, the graph runs as traced."""
+def is_always_causal(mask: Node, length: int, marks_seen: bool) -> bool:
+    """`mask` is added to the scores, or marks keys as hidden or seen. If a buffer changes, the graph runs as traced."""
     nodes = fx.needed_for(mask, [node for node in mask.graph.nodes if node <= mask])
     buffers = [node for node in nodes if node.op == "placeholder"]
     if any(fx.stored_tensor(node) is None or fx.example(node).requires_grad for node in buffers):
@@ -45,7 +46,7 @@ def is_always_causal(mask: Node, length: int) -> bool:
         copies[node] = graph.node_copy(node, copies.__getitem__)
         copies[node].meta.clear()
     graph.output(copies[mask])
-    check = _IfCausal(GraphModule({}, graph), length)
+    check = _IfCausal(GraphModule({}, graph), length, marks_seen)
     if buffers:
         return bool(derive(check, *buffers))
     with fx.probing():

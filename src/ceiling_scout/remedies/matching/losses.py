@@ -1,8 +1,9 @@
 """Find a cross-entropy, and follow its logits back through the steps that only pick and arrange whole rows."""
 
+import math
 import operator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +12,8 @@ from torch.fx import Node
 from ceiling_scout.kernels.launching import FLOATS
 from ceiling_scout.remedies.matching import nodes as fx
 from ceiling_scout.remedies.matching.placing import is_undisturbed, named_arguments
+from ceiling_scout.remedies.matching.plain_products import Product, find_product
+from ceiling_scout.remedies.matching.values import number_in
 
 _PARAMETERS = {
     "input": None, "target": None, "weight": None, "size_average": None, "ignore_index": -100, "reduce": None,
@@ -56,6 +59,42 @@ def find_loss(node: Node) -> Loss | None:
         return None
     options = given["ignore_index"], float(given["label_smoothing"]), given["reduction"]
     return Loss(node, logits, steps, turn, target, *options)
+
+
+class LastLayer(NamedTuple):
+    """The logits are `product(x * scale)`. Its bias may have leading sizes of 1."""
+
+    product: Product
+    scale: float
+    nodes: list[Node]  # from the product to the logits
+
+
+def find_last_layer(logits: Node) -> LastLayer | None:
+    """Some models scale the product, or add its bias in a step of its own."""
+    if product := find_product(logits):
+        return LastLayer(product, 1.0, [logits])
+    name = fx.op_name(logits)
+    if name not in ("add", "mul", "div", "truediv") or logits.kwargs or len(logits.args) != 2:
+        return None
+    for inner, other in (logits.args, logits.args[::-1])[: 1 if "div" in name else 2]:
+        layer = find_last_layer(inner) if isinstance(inner, Node) and len(inner.users) == 1 else None
+        if not layer or layer.product.bias or other is inner or fx.shape(layer.nodes[-1]) != fx.shape(logits):
+            continue
+        nodes = [*layer.nodes, logits]
+        if name == "add" and (bias := _as_bias(other, fx.shape(logits)[-1])):
+            return LastLayer(layer.product._replace(bias=bias), layer.scale, nodes)
+        if name != "add" and (number := number_in(other)) and math.isfinite(number):
+            return LastLayer(layer.product, layer.scale * (number if name == "mul" else 1 / number), nodes)
+    return None
+
+
+def _as_bias(value: Any, classes: int | str) -> Node | None:
+    if not isinstance(value, Node) or not fx.is_float_tensor(value):
+        return None
+    if fx.op_name(value) == "to" and fx.example(source := value.all_input_nodes[0]) is fx.example(value):
+        return _as_bias(source, classes)  # moved to where it already is
+    *leading, last = fx.shape(value) or [None]
+    return value if last == classes and set(leading) <= {1} else None
 
 
 def repeat_step(step: Node, rows: Node) -> Node:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Node
+from torch.utils._pytree import tree_leaves
 
 from ceiling_scout.remedies.matching import nodes as fx
 
@@ -27,6 +28,24 @@ def is_undisturbed(first: Node, last: Node) -> bool:
     return True
 
 
+def can_run_at_the_last(nodes: Sequence[Node]) -> bool:
+    """Like `is_undisturbed`, but what lies between the nodes may write to tensors that they have not read so far."""
+    node, read = nodes[0], list[Any]()
+    while node is not nodes[-1]:
+        if node in nodes:
+            read += tree_leaves([fx.example(source) for source in node.all_input_nodes])
+        elif _has_effects(node):
+            written = [fx.example(each) for each in written_by(node)] if fx.called(node) else []
+            if not written or any(_may_change(read, each) for each in written):
+                return False
+        node = node.next
+    return True
+
+
+def _may_change(values: list[Any], written: Any) -> bool:
+    return not isinstance(written, Tensor) or written.layout != torch.strided or fx.share_memory(values, written)
+
+
 def _target_name(node: Node) -> str:
     return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
 
@@ -38,12 +57,12 @@ def written_by(node: Node) -> list[Node]:
     if is_in_place or name == "setitem" or node.target in _AUGMENTED or fx.is_told_in_place(node):
         return inputs[:1]
     if fx.is_registered_op(node) or name in ("autograd_function_apply", "triton_kernel_wrapper_mutation"):
-        return inputs[:1] + list(filter(_is_ever_written, inputs[1:]))
+        return inputs[:1] + list(filter(is_ever_written, inputs[1:]))
     is_foreign = not fx.called(node) and fx.package_of(node) not in ("", "builtins", "ceiling_scout")
-    return list(filter(_is_ever_written, inputs)) if is_foreign or "out" in node.kwargs else []
+    return list(filter(is_ever_written, inputs)) if is_foreign or "out" in node.kwargs else []
 
 
-def _is_ever_written(node: Node) -> bool:
+def is_ever_written(node: Node) -> bool:
     """Tracing has counted the writes to each tensor and its views."""
     value = fx.example(node)
     return isinstance(value, Tensor) and (value.is_inference() or value._version > 0)
@@ -51,7 +70,7 @@ def _is_ever_written(node: Node) -> bool:
 
 def can_keep_for_backward(kept: Node, place: Node) -> bool:
     """A kernel may save another tensor than the ops that it replaces did, so nothing later must write to that."""
-    if not (fx.example(place).requires_grad and _is_ever_written(kept)):
+    if not (fx.example(place).requires_grad and is_ever_written(kept)):
         return True
     written = (each for node in place.graph.nodes if node > place for each in written_by(node))
     return not fx.share_memory([fx.example(each) for each in written], fx.example(kept))

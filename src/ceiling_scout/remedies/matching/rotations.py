@@ -3,7 +3,7 @@
 import itertools
 import operator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from torch.fx import Node
 from ceiling_scout.kernels.rotation import reference
 from ceiling_scout.remedies.matching import nodes as fx
 from ceiling_scout.remedies.matching.placing import is_private
+from ceiling_scout.remedies.matching.values import is_same_value
 
 _JOINS = frozenset({"cat", "concat", "concatenate"})
 _SPLITS = frozenset({"chunk", "split", "tensor_split"})
@@ -48,7 +49,7 @@ def find_rotation(start: Node) -> Rotation | None:
     for end in reversed(region):
         nodes = fx.needed_for(end, region)
         outside = sorted({other for node in nodes for other in node.all_input_nodes} - {start, *nodes})
-        table_of = {node: next(other for other in outside if is_same_table(node, other)) for node in outside}
+        table_of = {node: next(other for other in outside if is_same_value(node, other)) for node in outside}
         tables = set(table_of.values())
         if (
             len(tables) == 2
@@ -61,19 +62,6 @@ def find_rotation(start: Node) -> Rotation | None:
         ):
             return rotation
     return None
-
-
-def is_same_table(one: Any, other: Any) -> bool:
-    """Models often cut the same view from a table each time they need it."""
-    if one is other:
-        return True
-    if isinstance(one, Node) and isinstance(other, Node):
-        is_view = fx.op_name(one) in fx.CASTS | {"getitem", "unsqueeze", "view", "reshape"}
-        alike = is_view and one.target == other.target and one.kwargs == other.kwargs
-        return alike and is_same_table(one.args, other.args)
-    if isinstance(one, tuple) and isinstance(other, tuple):
-        return len(one) == len(other) and all(map(is_same_table, one, other))
-    return bool(one == other)
 
 
 def _region(start: Node) -> list[Node]:
