@@ -107,6 +107,24 @@ def test_experts_and_filters(tmp_path):
     assert found(tmp_path / "w.npz") == {"experts": FOUND["c"], "filter": FOUND["b"]}
 
 
+@pytest.mark.parametrize(
+    ("rows", "pruned_by", "block"),
+    [(480, (64, 64, 64), 64), (500, (64, 64, 64), 64), (464, (128, 128, 128), 128), (500, (128, 32, 64), 32)],
+)
+def test_blocks_start_again_with_each_expert(tmp_path, rows, pruned_by, block):
+    experts = np.stack([blocks(side, 0.75, rows, 512, seed) for seed, side in enumerate(pruned_by)])
+    np.save(tmp_path / "w", experts)
+    zeros = scanned(tmp_path / "w.npy")["w"].zeros
+    assert (zeros.block, zeros.block_sparsity) == (block, pytest.approx((experts == 0).mean()))
+
+
+def test_no_block_or_four_spans_two_experts(tmp_path):
+    unused = np.stack([dense(32, 256) * (number >= 12) for number in range(16)])
+    np.savez(tmp_path / "w.npz", unused=unused, fours=np.stack(np.split(two_four(64, 72).T, 4)))
+    matrices = scanned(tmp_path / "w.npz")
+    assert (matrices["unused"].zeros.block, matrices["fours"].zeros.two_four) == (32, ())
+
+
 def test_memory_follows_the_largest_tensor(tmp_path):
     matrix = blocks(1, 0.5, 1024, 1024)
     save_file({str(index): matrix for index in range(8)}, tmp_path / "w")

@@ -122,7 +122,7 @@ def _values_of(tensor: Stored, mask: Stored | None) -> np.ndarray:
 def _scan(tensor: Stored, mask: Stored | None, with_formats: bool) -> Scanned:
     values = _values_of(tensor, mask)
     matrix = values.reshape(len(values), -1) if is_filter(tensor.shape) else values.reshape(-1, tensor.shape[-1])
-    zeros = _zeros_of(matrix, tensor.dtype)
+    zeros = _zeros_of(matrix, tensor.dtype, 1 if is_filter(tensor.shape) else math.prod(tensor.shape[:-2]))
     if zeros.pattern == "unstructured" and is_filter(tensor.shape):  # filters are pruned 2:4 along their input channels
         channels_last = _zeros_of(np.moveaxis(values, 1, -1).reshape(len(values), -1), tensor.dtype)
         zeros = channels_last if channels_last.pattern != "unstructured" else zeros
@@ -132,6 +132,8 @@ def _scan(tensor: Stored, mask: Stored | None, with_formats: bool) -> Scanned:
     return Scanned(tensor.name, tensor.shape, tensor.dtype, stored_bytes, mask is not None, zeros, formats, norm)
 
 
-def _zeros_of(matrix: np.ndarray, dtype: str) -> Zeros:
+def _zeros_of(matrix: np.ndarray, dtype: str, stacked: int = 1) -> Zeros:
     rows, columns = matrix.shape
-    return find_zeros((is_nonzero(matrix[band], dtype) for band in bands(rows, columns, _BAND_VALUES)), columns)
+    return find_zeros(
+        (is_nonzero(matrix[band], dtype) for band in bands(rows, columns, _BAND_VALUES)), columns, stacked
+    )

@@ -21,8 +21,8 @@ def bands(rows: int, columns: int, values: int, multiple: int = 1) -> Iterator[s
     return (slice(start, start + height) for start in range(0, rows, height))
 
 
-def find_zeros(nonzero_bands: Iterable[np.ndarray], columns: int) -> Zeros:
-    """From a matrix of booleans, given some rows at a time."""
+def find_zeros(nonzero_bands: Iterable[np.ndarray], columns: int, matrices: int = 1) -> Zeros:
+    """From a matrix of booleans, given some rows at a time, or from several of one shape, one after another."""
     packed, row_counts, rows_are_two_four = [], [], columns % 4 == 0
     for band in nonzero_bands:
         packed.append(bits := np.packbits(band, axis=1))
@@ -36,7 +36,8 @@ def find_zeros(nonzero_bands: Iterable[np.ndarray], columns: int) -> Zeros:
     imbalance = int(counts.max()) * len(counts) / values if values else None
     if sparsity < DENSE_BELOW:
         return Zeros(sparsity, row_imbalance=imbalance)
-    bits = np.concatenate(packed)
+    # rows × matrices × bytes. Blocks and fours start again with each matrix, since each is multiplied by itself.
+    bits = np.concatenate(packed).reshape(matrices, len(counts) // matrices, -1).swapaxes(0, 1)
     two_four: tuple[Literal["rows", "columns"], ...] = ("rows",) if rows_are_two_four else ()
     if _columns_are_two_four(bits):
         two_four += ("columns",)
@@ -54,12 +55,12 @@ def _columns_are_two_four(bits: np.ndarray) -> bool:
 
 def _empty_shares(bits: np.ndarray, columns: int) -> dict[int, float]:
     """For each block size that fits, the share of the matrix in empty blocks. Blocks at the edges may be cut short."""
-    rows, shares = len(bits), {}
+    (rows, matrices, _), shares = bits.shape, {}
     grid, merged = bits, (BLOCKS[0], BLOCKS[0] // 8)
     for block in (block for block in BLOCKS if block <= min(rows, columns)):
         grid, merged = _merge_rows(_merge_rows(grid, merged[0]).T, merged[1]).T, (2, 2)
         heights, widths = (np.minimum(block, length - np.arange(0, length, block)) for length in (rows, columns))
-        shares[block] = int(heights @ (grid == 0) @ widths) / (rows * columns)
+        shares[block] = int(heights @ (grid == 0).sum(axis=1) @ widths) / (rows * matrices * columns)
     return shares
 
 
