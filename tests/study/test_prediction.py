@@ -250,3 +250,9 @@ def test_bad_functions(tmp_path, body, message):
     (tmp_path / "job.py").write_text(f"import torch\ndef build():\n    model = torch.nn.Linear(2, 2)\n    {body}\n")
     with pytest.raises(ScoutError, match=message):
         predict(f"{tmp_path / 'job.py'}:build", [H100], Request())
+
+
+def test_a_position_bias_that_all_sequences_share_does_not_grow_with_the_batch(predicted):
+    config = {"model_type": "t5", "num_layers": 1, "num_heads": 12, "vocab_size": 512}
+    largest = predicted(config).gpus[0].largest_batch
+    assert [predicted(config, batch=largest + more).gpus[0].fits for more in (0, 1)] == [True, False]

@@ -37,7 +37,7 @@ def names_a_function(target: str) -> bool:
 
 def predict(target: str, gpus: Sequence[Gpu], request: Request, settings: Settings | None = None) -> Prediction:
     """`target` is a hub id, a config.json or its folder, or FILE.py:FUNC."""
-    return _prediction(target, _subject(target, request), gpus, settings)
+    return _prediction(target, _subject(target, gpus, request), gpus, settings)
 
 
 def predict_split(
@@ -53,7 +53,7 @@ def predict_split(
     """Inference with every layer split over `count` cards, for each kind of card by itself."""
     given: dict[str, Any] = {"gpus_per_node": gpus_per_node, "network_gb_per_s": network_gb_per_s}
     links = {gpu.name: links_of(gpu)._replace(**{key: value for key, value in given.items() if value}) for gpu in gpus}
-    subject = _subject(target, request, count)
+    subject = _subject(target, gpus, request, count)
     return _prediction(target, subject, gpus, settings, {name: _traffic_us(subject, links[name]) for name in links})
 
 
@@ -91,7 +91,7 @@ def predict_layouts(
     if names_a_function(target):
         raise ScoutError("--gpus lays out a model from its config. Give a config in place of the function.")
     cluster = share_gpus(list(gpus), count)
-    subject = _subject(target, msgspec.structs.replace(request, mode="train", batch=1))
+    subject = _subject(target, gpus, msgspec.structs.replace(request, mode="train", batch=1))
     prediction = _prediction(target, subject, gpus, settings)
     job = _training_job(target, subject, request.batch)
     prediction.layouts = search_layouts(job, cluster, gpus_per_node=gpus_per_node, network_gb_per_s=network_gb_per_s)
@@ -99,7 +99,7 @@ def predict_layouts(
     return prediction
 
 
-def _subject(target: str, request: Request, split_over: int = 1) -> "Subject":
+def _subject(target: str, gpus: Sequence[Gpu], request: Request, split_over: int = 1) -> "Subject":
     if names_a_function(target):
         if request != Request():
             raise ScoutError(f"{target} defines its own step. Set the batch, length, dtype and mode there.")
@@ -113,7 +113,7 @@ def _subject(target: str, request: Request, split_over: int = 1) -> "Subject":
         config, notes = load_config(target)
         from ceiling_scout.capture.predict.subjects import from_config
 
-    return from_config(config, target, notes, request, split_over)
+    return from_config(config, target, notes, request, split_over, max(gpu.memory_bytes for gpu in gpus))
 
 
 def _prediction(

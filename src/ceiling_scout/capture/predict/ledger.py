@@ -20,13 +20,31 @@ class Buffer:
     value: int  # a new id each time it is written
     holder: str
     is_fixed: bool = False  # its size does not depend on the batch
+    in_doubt: bool = False  # made from no input, as a mask is, so it may be fixed too
     terms: tuple["Buffer", ...] = ()  # the gradients that it is the sum of
+
+
+Change = tuple[Buffer, int]  # 1 for an allocation, -1 for a release
+
+
+def held_after(changes: list[Change]) -> list[Held]:
+    fixed = itertools.accumulate(sign * buffer.bytes * buffer.is_fixed for buffer, sign in changes)
+    batched = itertools.accumulate(sign * buffer.bytes * (not buffer.is_fixed) for buffer, sign in changes)
+    return list(map(Held, fixed, batched)) or [Held(0, 0)]
+
+
+def share_in_doubt(changes: list[Change]) -> float:
+    """Of the bytes that are taken to grow with the batch, when there are most of them."""
+    batched = [held.batched for held in held_after(changes)]
+    so_far = changes[: batched.index(max(batched)) + 1]
+    in_doubt = sum(sign * buffer.bytes for buffer, sign in so_far if buffer.in_doubt and not buffer.is_fixed)
+    return in_doubt / max(*batched, 1)
 
 
 class Ledger:
     def __init__(self) -> None:
         self._live: dict[int, Buffer] = {}
-        self._changes: list[tuple[Buffer, int]] = []  # 1 for an allocation, -1 for a release
+        self._changes: list[Change] = []
         self._at_start: list[Buffer] = []
         self._ids = itertools.count()
 
@@ -61,12 +79,13 @@ class Ledger:
     def live_values(self) -> frozenset[int]:
         return frozenset(buffer.value for buffer in list(self._live.values()))
 
+    def changes(self) -> list[Change]:
+        return [(buffer, 1) for buffer in self._at_start] + self._changes
+
     def use(self) -> tuple[list[Held], list[MemoryHolder]]:
         """The memory held after each allocation, and who holds it at the peak."""
-        changes = [(buffer, 1) for buffer in self._at_start] + self._changes
-        fixed = itertools.accumulate(sign * buffer.bytes * buffer.is_fixed for buffer, sign in changes)
-        batched = itertools.accumulate(sign * buffer.bytes * (not buffer.is_fixed) for buffer, sign in changes)
-        held = list(map(Held, fixed, batched)) or [Held(0, 0)]
+        changes = self.changes()
+        held = held_after(changes)
         holders: Counter[str] = Counter()
         for buffer, sign in changes[: held.index(max(held, key=sum)) + 1]:
             holders[buffer.holder] += sign * buffer.bytes

@@ -1,9 +1,11 @@
 """Builds a model and runs its step on fake tensors, noting each op that would launch a kernel."""
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
 
+import msgspec
 import torch
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
@@ -12,13 +14,14 @@ from torch.utils._pytree import tree_leaves
 
 from ceiling_scout.capture.predict import gpu_ops
 from ceiling_scout.capture.predict.launches import call_for
-from ceiling_scout.capture.predict.ledger import ACTIVATIONS, Ledger
+from ceiling_scout.capture.predict.ledger import ACTIVATIONS, Buffer, Ledger, held_after, share_in_doubt
 from ceiling_scout.capture.predict.recording import RecordedOp, Recording
 from ceiling_scout.capture.predict.stand_in import Values, without_a_gpu
 from ceiling_scout.data.workload import Op
 from ceiling_scout.support.errors import ScoutError
 
 MOST_OPS = 500_000
+_LEAST_DOUBT = 0.02  # of one sequence's memory. Less is not worth another forward pass
 
 INVENTED = "The step reads whole numbers or truth values that depend on the data. They were taken as 0 and False."
 
@@ -47,6 +50,7 @@ class Recorder(TorchDispatchMode):
         self._module_of_node: dict[int, str | None] = {}
         self._optimizer: torch.optim.Optimizer | None = None  # the one that is stepping
         self._made_state = False
+        self._made: dict[tuple[str | None, Any], list[tuple[Buffer, torch.Size]]] = defaultdict(list)  # by module, op
 
     def record(self, model: torch.nn.Module, step: Callable[[], object]) -> Recording:
         self._module_names = {module: name for name, module in model.named_modules() if name}
@@ -55,9 +59,26 @@ class Recorder(TorchDispatchMode):
         # An optimizer makes its state in its first step, so only the second is like those that follow.
         return self._record_once(model, step) if self._made_state else recording
 
+    def with_fixed_found(self, recording: Recording, batch: int, forward_at: Callable[[int], object]) -> Recording:
+        """Call it right after `record`. What has the same shape at another batch does not grow with the batch.
+
+        One recording cannot show that: a mask for a batch of one looks just like a mask that all sequences share.
+        """
+        changes, made = self._ledger.changes(), self._made
+        if share_in_doubt(changes) * batch < _LEAST_DOUBT:
+            return recording
+        self._made = defaultdict(list)
+        forward_at(3 if batch == 2 else 2)
+        for place, buffers in made.items():
+            if len(buffers) == len(self._made[place]):  # else it took another path, and they cannot be paired
+                for (buffer, shape), (_, other_shape) in zip(buffers, self._made[place], strict=True):
+                    buffer.is_fixed |= shape == other_shape
+        return msgspec.structs.replace(recording, held=held_after(changes))
+
     def _record_once(self, model: torch.nn.Module, step: Callable[[], object]) -> Recording:
         weight_names = {self._ledger.buffer_of(weight).value: name for name, weight in model.named_parameters()}
         self._ledger.start_step()
+        self._made.clear()
         self._values.were_invented = False
         ops: list[RecordedOp] = []
         self._ops = ops
@@ -109,10 +130,13 @@ class Recorder(TorchDispatchMode):
         inputs = _tensors(slots)
         reads = tuple(ledger.buffer_of(tensor).value for tensor in inputs)
         updated = [slot for slot, each in zip(slots, parameters, strict=True) if each.alias_info and each.is_write]
-        outputs = _tensors(updated) + [tensor for tensor in _tensors(result) if not ledger.knows(tensor)]
+        made = [tensor for tensor in _tensors(result) if not ledger.knows(tensor)]
+        outputs = _tensors(updated) + made
         holder = "optimizer scratch" if self._optimizer else ACTIVATIONS
         is_fixed = bool(self._optimizer) or (func is torch.ops.aten._to_copy.default and self._is_weight(args[0]))
         writes = tuple(ledger.write(ledger.buffer_of(each, holder, is_fixed=is_fixed)) for each in outputs)
+        if not self._optimizer and not torch._C._current_autograd_node():
+            self._note_made(func, inputs, made)
         if self._ops is None or not any(tensor.numel() for tensor in outputs):
             return
         call = call_for(func, slots, outputs[0])
@@ -128,6 +152,17 @@ class Recorder(TorchDispatchMode):
         )
         touched_bytes = sum(tensor.nbytes for tensor in (*inputs, *outputs))
         self._ops.append(RecordedOp(op, touched_bytes, gpu_ops.allows_tf32(func)))
+
+    def _note_made(self, func: Any, inputs: list[torch.Tensor], made: list[torch.Tensor]) -> None:
+        # Scalars bring no batch with them, and `new_zeros` and its kin take only a dtype from their tensor.
+        sources = [
+            self._ledger.buffer_of(each) for each in inputs if each.dim() and not func.__name__.startswith("new_")
+        ]
+        in_doubt = self._ops is not None and all(source.is_fixed or source.in_doubt for source in sources)
+        for tensor in made:
+            buffer = self._ledger.buffer_of(tensor)
+            buffer.in_doubt = in_doubt
+            self._made[self._modules[-1], func].append((buffer, tensor.shape))
 
     def _is_weight(self, tensor: torch.Tensor) -> bool:
         """Or a view of one, unless it is repeated for the batch."""

@@ -98,6 +98,15 @@ def prefilled(model: Any, inputs: dict[str, torch.Tensor]) -> Any:
         return forward(model.eval(), inputs, use_cache=model.can_generate())
 
 
+def training_output(model: Any, inputs: dict[str, torch.Tensor]) -> Any:
+    """The loss of a model that predicts tokens; else its first output."""
+    return forward(model, inputs, labels=_labels(model, inputs), use_cache=False)[0]
+
+
+def _labels(model: Any, inputs: dict[str, torch.Tensor]) -> torch.Tensor | None:
+    return inputs.get("input_ids") if type(model).__name__ in _PREDICTS_TOKENS else None
+
+
 def cache_in(output: Any) -> Any:
     """None for a model that keeps none."""
     return next((output[key] for key in _CACHE_NAMES if key in output), None)
@@ -143,11 +152,10 @@ def _train(model: Any, inputs: dict[str, torch.Tensor]) -> Callable[[], Any]:
         weight.grad = torch.empty_like(weight)
     optimizer.step()
     optimizer.zero_grad()
-    labels = inputs.get("input_ids") if type(model).__name__ in _PREDICTS_TOKENS else None
 
     def step() -> None:
-        first = forward(model, inputs, labels=labels, use_cache=False)[0]
-        (first.float().mean() if labels is None else first).backward()  # with labels, the loss comes first
+        first = training_output(model, inputs)
+        (first.float().mean() if _labels(model, inputs) is None else first).backward()
         del first
         optimizer.step()
         optimizer.zero_grad()

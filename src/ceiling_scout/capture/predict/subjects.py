@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -55,7 +56,10 @@ def from_function(target: str) -> Subject:
     return Subject(recording, model, _tokens_of(recording), *count_parameters(model), cache)
 
 
-def from_config(config: Any, name: str, config_notes: list[str], request: Request, split_over: int = 1) -> Subject:
+def from_config(
+    config: Any, name: str, config_notes: list[str], request: Request, split_over: int = 1, card_bytes: float = math.inf
+) -> Subject:
+    """`card_bytes` is the memory of the largest card that will be asked about."""
     from ceiling_scout.capture.predict import steps
 
     mode, batch = request.mode or "prefill", request.batch or 1
@@ -75,6 +79,13 @@ def from_config(config: Any, name: str, config_notes: list[str], request: Reques
             model = steps.build_model(one_part(config, name, split_over), model.dtype)
         has_window = cache is not None and cache.has_window
         recording = rec.record(model, steps.make_step(model, mode, steps.inputs_for(model, batch, length), has_window))
+        # Beside the cache, what a decode step shares is small. No batch fits where the weights do not.
+        weights_fit = number_format in NARROW_FORMATS or max(held.fixed for held in recording.held) <= card_bytes
+        if mode != "decode" and weights_fit and 3 * length <= steps.MOST_TOKENS:
+            forward = steps.training_output if mode == "train" else steps.prefilled
+            recording = rec.with_fixed_found(
+                recording, batch, lambda other: forward(model, steps.inputs_for(model, other, length))
+            )
     notes = recording.notes
     unused = _unused_weights(model, recording)
     if INVENTED in notes and any(map(is_routed, unused)):
