@@ -158,7 +158,7 @@ def _totals(ops: list[OpRow], claims: list[tuple[Rule, Claim]], evidence: Eviden
         saves_us=saving.us,
         step_clock=timeline.clock,
         step_busy_us=timeline.step_busy_us,
-        step_fused_floor_us=sum(us * row.step_calls / row.calls for row, us in fused_us.items()) if floors else None,
+        step_fused_floor_us=sum(row.in_a_step(us) for row, us in fused_us.items()) if floors else None,
         step_uncounted_us=sum(row.step_gpu_us for row in rows if row not in floors),
         step_saves_us=saving.step_us,
     )

@@ -43,6 +43,10 @@ class Row:
     def calls(self) -> int:
         return len(self.ops)
 
+    def in_a_step(self, amount: float) -> float:
+        """Of an amount over all its calls, a few of which may lie outside the steps."""
+        return amount * self.step_calls / self.calls
+
     def all_kernels(self) -> Iterator[Kernel]:
         return chain.from_iterable(self.kernels.values())
 

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ceiling_scout.capture.live.sites import keep_from_dynamo
 from ceiling_scout.capture.script.imports import after_import
-from ceiling_scout.capture.script.real_work import has_weights, is_transformed
+from ceiling_scout.capture.script.real_work import has_weights, ops_are_intercepted
 from ceiling_scout.support.living import living
 from ceiling_scout.support.swapping import swapped
 
@@ -49,7 +49,7 @@ class Entries:
             try:
                 keep_from_dynamo(entry, Entries._is_outermost, Entries._guarded)
                 inner = model.module if isinstance(model, DistributedDataParallel) else model
-                is_work = has_weights(inner) and not is_transformed()
+                is_work = has_weights(inner) and not ops_are_intercepted()
                 on_result = self._guarded(self._listener, inner, method, args, kwargs) if is_work else None
                 if own is not vars(model).get(method) and getattr(type(model), method) is plain:
                     return vars(model)[method](*args, **kwargs)  # a remedy has just taken its place

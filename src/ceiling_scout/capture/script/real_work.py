@@ -8,7 +8,7 @@ def has_weights(module: torch.nn.Module) -> bool:
     return any(weight is not None for part in module.modules() for weight in part._parameters.values())
 
 
-def is_transformed() -> bool:
+def ops_are_intercepted() -> bool:
     """Under a tracer, `vmap` or a FLOP counter, times mean nothing and our own ops would be taken for the script's."""
     return (
         torch._C._get_tracing_state() is not None

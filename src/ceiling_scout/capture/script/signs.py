@@ -14,7 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from ceiling_scout.capture.live.sites import keep_from_dynamo
 from ceiling_scout.capture.script import loops
 from ceiling_scout.capture.script.finder import Sign, StepFinder
-from ceiling_scout.capture.script.real_work import has_weights, is_transformed
+from ceiling_scout.capture.script.real_work import has_weights, ops_are_intercepted
 
 
 def watch_torch(finder: StepFinder) -> None:
@@ -27,7 +27,7 @@ def watch_torch(finder: StepFinder) -> None:
             if torch.compiler.is_compiling() or depth or threading.get_ident() != finder.thread:
                 return function(*args, **kwargs)
             callee: Any = args[0] if is_method else function
-            if (not is_method or has_weights(callee)) and not is_transformed():
+            if (not is_method or has_weights(callee)) and not ops_are_intercepted():
                 finder.see(Sign.CALL, id(callee))
             depth += 1
             try:
@@ -45,11 +45,11 @@ def watch_torch(finder: StepFinder) -> None:
         return compiled if isinstance(compiled, torch.nn.Module | type) else watched(compiled, is_method=False)
 
     def after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        if not torch.compiler.is_compiling() and not depth and not is_transformed():
+        if not torch.compiler.is_compiling() and not depth and not ops_are_intercepted():
             finder.see(Sign.OPTIMIZER, id(optimizer))
 
     def after_turn(line: int, ended: bool) -> None:
-        if not depth and not is_transformed() and not finder.see_loop(line, ended):
+        if not depth and not ops_are_intercepted() and not finder.see_loop(line, ended):
             loops.muted.add(line)
 
     def make_optimizer(*args: Any, **kwargs: Any) -> None:

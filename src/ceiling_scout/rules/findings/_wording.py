@@ -22,8 +22,7 @@ def time_of(rows: Iterable[Row]) -> str:
 
 
 def in_a_step(amounts: Iterable[tuple[Row, float]]) -> float:
-    """Of amounts over all of some rows' calls, a few of which may lie outside the steps."""
-    return sum(amount * row.step_calls / row.calls for row, amount in amounts)
+    return sum(row.in_a_step(amount) for row, amount in amounts)
 
 
 def per_step(us: float, evidence: Evidence) -> str:

@@ -63,9 +63,8 @@ def plan_fusions(flow: Flow, floors: dict[Row, Floor], roofs: Roofs, settings: S
 
 
 def step_repeats(chosen: dict[Planned, int]) -> dict[Planned, float]:
-    """How often each occurs in a step. Some occurrences may lie outside the steps."""
-    firsts = ((planned, repeats, planned.fusion.rows[0]) for planned, repeats in chosen.items())
-    return {planned: repeats * row.step_calls / row.calls for planned, repeats, row in firsts}
+    """How often each occurs in a step."""
+    return {planned: planned.fusion.rows[0].in_a_step(repeats) for planned, repeats in chosen.items()}
 
 
 def device_savings(chosen: dict[Planned, int]) -> dict[Row, float]:
