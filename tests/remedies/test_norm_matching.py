@@ -5,6 +5,7 @@ import small_models
 import torch
 import torch.nn.functional as F
 from kernel_checks import random
+from rewriting import applies
 
 from ceiling_scout.kernels.norms import fused_norm, fused_norm_over
 from ceiling_scout.remedies.fixes.fused_norm import FusedNorm
@@ -113,6 +114,31 @@ def test_lookalikes_are_left_alone(function):
     assert check(function) == []
 
 
+@pytest.mark.parametrize("order", [(0, 2, 1, 3), (2, 0, 1, 3), (1, 2, 0, 3)])
+@pytest.mark.parametrize("batch", [1, 2])
+def test_a_norm_of_moved_heads_keeps_their_layout(order, batch):
+    def norm_of_heads(x, w):
+        y = w * rms(x.permute(order))
+        return y.permute([order.index(dim) for dim in range(4)]).view(-1), y
+
+    assert applies("fused-norm", norm_of_heads, random(batch, 5, 3, WIDTH), random(WIDTH))
+
+
+def test_a_norm_across_memory_is_left_alone():
+    assert rewritten(lambda x: rms(x.mT), random(2, WIDTH, 5))[1] == []
+
+
+def two_norms_of_a_sum(x, r, w, b):
+    total = x + r
+    first = F.layer_norm(total, (WIDTH,), w, b).flip(0)
+    return first + (b * rms(total)).flip(0) + total
+
+
+def test_two_norms_of_one_input_are_both_found():
+    assert [(call["rms"], call["keep_sum"]) for call in check(two_norms_of_a_sum)] == [(False, True), (True, False)]
+    assert applies("fused-norm", two_norms_of_a_sum, *(random(*size, WIDTH) for size in [(2, 5), (2, 5), (), ()]))
+
+
 def test_bert_has_every_residual_taken_over():
     model = small_models.bert()
     with torch.no_grad():
@@ -130,7 +156,9 @@ def test_a_decoder_has_residuals_taken_over_across_layers(family):
     assert {(call["rms"], call["eps"]) for call in calls} == {(True, 1e-6)}
 
 
-@pytest.mark.parametrize(("family", "places"), [("Gemma", 5), ("Olmo2", 9), ("Cohere", 3)])
+@pytest.mark.parametrize(
+    ("family", "places"), [("Gemma", 5), ("Olmo2", 9), ("Cohere", 3), ("Exaone4", 9), ("GPTNeoX", 5)]
+)
 def test_other_families_keep_their_results(family, places):
     model, ids = small_models.decoder(family, torch.float32), small_models.tokens()
     result, calls = rewritten(model.forward, ids)

@@ -18,6 +18,7 @@ class Remedy:
 
     name: ClassVar[str]
     stage: ClassVar[int]  # remedies act in rising order of this
+    needs_gpu: ClassVar[bool] = False
     repairs_tracing: ClassVar[bool] = False  # undoes a harm of tracing, so it gains nothing alone
     compiles: ClassVar[bool] = False  # generates its own code for whatever the others leave; slow, so tried last
     saves_memory: ClassVar[bool] = False  # so it stays unless the step is faster without it
@@ -43,7 +44,7 @@ class Remedy:
 
     def obstacle(self) -> str | None:
         """Why this cannot work on this model or machine, if that is plain beforehand."""
-        return None
+        return "it needs a GPU" if self.needs_gpu and model_device(self.model).type != "cuda" else None
 
     def while_installed(self) -> AbstractContextManager[object]:
         """For changes outside `forward`. Entered until `undo`, and in a search once a step, so it must be quick."""

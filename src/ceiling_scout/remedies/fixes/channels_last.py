@@ -11,7 +11,7 @@ from torch.fx.node import map_arg
 from ceiling_scout.remedies.matching import nodes as fx
 from ceiling_scout.remedies.matching.convolutions import LAYOUT_BLIND, writes_are_private
 from ceiling_scout.remedies.matching.placing import in_memory_order, usual
-from ceiling_scout.remedies.remedy import Remedy, model_device
+from ceiling_scout.remedies.remedy import Remedy
 
 
 def channels_last(x: Tensor) -> Tensor:
@@ -21,11 +21,9 @@ def channels_last(x: Tensor) -> Tensor:
 class ChannelsLast(Remedy):
     name = "channels-last"
     stage = 7
+    needs_gpu = True
 
     _places = 0
-
-    def obstacle(self) -> str | None:
-        return None if model_device(self.model).type == "cuda" else "it needs a GPU"
 
     def rewrite(self, graph: GraphModule) -> None:
         if not writes_are_private(graph.graph):

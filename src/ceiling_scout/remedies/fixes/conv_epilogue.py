@@ -10,17 +10,15 @@ from ceiling_scout.remedies.fixes.channels_last import channels_last
 from ceiling_scout.remedies.matching import nodes as fx
 from ceiling_scout.remedies.matching.convolutions import conv_arguments
 from ceiling_scout.remedies.matching.placing import is_undisturbed, usual
-from ceiling_scout.remedies.remedy import Remedy, model_device
+from ceiling_scout.remedies.remedy import Remedy
 
 
 class ConvEpilogue(Remedy):
     name = "conv-epilogue"
     stage = 8
+    needs_gpu = True
 
     _places = 0
-
-    def obstacle(self) -> str | None:
-        return None if model_device(self.model).type == "cuda" else "it needs a GPU"
 
     def rewrite(self, graph: GraphModule) -> None:
         for conv in [node for node in graph.graph.nodes if fx.called(node) == "conv2d"]:

@@ -10,7 +10,7 @@ from torch.fx import GraphModule, Node
 
 from ceiling_scout.remedies.matching import nodes as fx
 from ceiling_scout.remedies.matching.activations import activations_after
-from ceiling_scout.remedies.remedy import Remedy, model_device
+from ceiling_scout.remedies.remedy import Remedy
 
 _USES_GELU = {"gelu": True, "gelu_tanh": True, "relu": False}
 
@@ -23,17 +23,16 @@ def linear_with_epilogue(x: Tensor, weight: Tensor, bias: Tensor, gelu: bool) ->
 class GemmEpilogue(Remedy):
     name = "gemm-epilogue"
     stage = 30
+    needs_gpu = True
 
     _places = 0
-
-    def obstacle(self) -> str | None:
-        return None if model_device(self.model).type == "cuda" else "it needs a GPU"
 
     def rewrite(self, graph: GraphModule) -> None:
         for linear in filter(_takes_an_epilogue, list(graph.graph.nodes)):
             for name, nodes in activations_after(linear):
                 stretch, end = [linear, *nodes], nodes[-1]
-                if name in _USES_GELU and fx.is_replaceable(linear, stretch) and _dtypes([linear, end]) == 1:
+                is_alike = _dtypes([linear, end]) == 1 and fx.example(end).is_contiguous()
+                if name in _USES_GELU and is_alike and fx.is_replaceable(linear, stretch):
                     with graph.graph.inserting_before(end):
                         fused = graph.graph.call_function(linear_with_epilogue, (*linear.args, _USES_GELU[name]))
                     end.replace_all_uses_with(fused, propagate_meta=True)

@@ -16,7 +16,7 @@ from ceiling_scout.kernels.matrix_vectors import MOST_ROWS, MOST_WEIGHTS, WIDEST
 from ceiling_scout.remedies.kernel_remedy import KernelRemedy
 from ceiling_scout.remedies.matching import nodes as fx
 from ceiling_scout.remedies.matching.activations import activations_after
-from ceiling_scout.remedies.matching.norms import NormSite, find_norm
+from ceiling_scout.remedies.matching.norms import NormSite, find_norms
 from ceiling_scout.remedies.matching.placing import is_private, is_undisturbed, named_arguments
 from ceiling_scout.remedies.matching.plain_products import ALIGNMENT, Product
 from ceiling_scout.remedies.matching.projections import input_of, projections
@@ -33,8 +33,8 @@ class MatrixVector(KernelRemedy):
         if not groups:
             return
         # Backwards, so that of two sites with one end the longer stays: it begins before the cast to float32.
-        sites = (find_norm(node) for node in reversed(graph.graph.nodes) if _has_few_rows(node))
-        norms = {site.nodes[-1]: site for site in sites if site and not site.activation}
+        sites = (site for node in reversed(graph.graph.nodes) if _has_few_rows(node) for site in find_norms(node))
+        norms = {site.nodes[-1]: site for site in sites if not site.activation}
         for group in reversed(groups):  # so that a group's input has not yet been replaced
             for start in range(0, len(group), MOST_WEIGHTS):
                 _replace(dict(group[start : start + MOST_WEIGHTS]), norms.get(group[0][1].x))

@@ -17,7 +17,7 @@ from ceiling_scout.remedies.matching.plain_products import ALIGNMENT, Product
 from ceiling_scout.remedies.matching.projections import input_of, projections
 from ceiling_scout.remedies.matching.views import views_if_laid_out_as
 from ceiling_scout.remedies.packing import are_tied, joined, pack
-from ceiling_scout.remedies.remedy import Remedy, model_device
+from ceiling_scout.remedies.remedy import Remedy
 
 
 def merged_linear(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -69,15 +69,13 @@ class _MergedLinear(torch.autograd.Function):
 class MergedProjections(Remedy):
     name = "merged-projections"
     stage = 35
+    needs_gpu = True
     enters_checkpoints = True
 
     def __init__(self, model: torch.nn.Module) -> None:
         super().__init__(model)
         self._places = 0
         self._packs: list[list[weakref.ref[Tensor]]] = []
-
-    def obstacle(self) -> str | None:
-        return None if model_device(self.model).type == "cuda" else "it needs a GPU"
 
     @contextmanager
     def around_call(self) -> Iterator[None]:

@@ -8,7 +8,7 @@ from torch.fx import GraphModule, Node
 from ceiling_scout.remedies.matching import nodes as fx
 from ceiling_scout.remedies.matching.placing import substitute, usual
 from ceiling_scout.remedies.matching.plain_products import ALIGNMENT, Product, find_product, padded_linear
-from ceiling_scout.remedies.remedy import Remedy, model_device
+from ceiling_scout.remedies.remedy import Remedy
 
 SHORTEST_SIDE = 128  # with a shorter one, copying an operand takes longer than the slow product did
 FEWEST_MULTIPLIES = 10**9  # fewer are mostly latency, aligned or not
@@ -17,12 +17,10 @@ FEWEST_MULTIPLIES = 10**9  # fewer are mostly latency, aligned or not
 class PaddedGemm(Remedy):
     name = "padded-gemm"
     stage = 50
+    needs_gpu = True
     enters_checkpoints = True
 
     _places = 0
-
-    def obstacle(self) -> str | None:
-        return None if model_device(self.model).type == "cuda" else "it needs a GPU"
 
     def rewrite(self, graph: GraphModule) -> None:
         for node in list(graph.graph.nodes):

@@ -19,7 +19,7 @@ from ceiling_scout.remedies.derived import derive
 from ceiling_scout.remedies.matching import nodes as fx
 from ceiling_scout.remedies.matching.placing import is_undisturbed, substitute
 from ceiling_scout.remedies.matching.plain_products import Product, as_layer, find_product
-from ceiling_scout.remedies.remedy import Remedy, model_device
+from ceiling_scout.remedies.remedy import Remedy
 from ceiling_scout.rules.sparsity import our_blocks
 
 _FULLEST = 0.75  # no route pays with more of the values kept
@@ -28,13 +28,11 @@ _FULLEST = 0.75  # no route pays with more of the values kept
 class SparseWeights(Remedy):
     name = "sparse-weights"
     stage = 12
+    needs_gpu = True
 
     def __init__(self, model: torch.nn.Module) -> None:
         super().__init__(model)
         self._places: Counter[str] = Counter()
-
-    def obstacle(self) -> str | None:
-        return None if model_device(self.model).type == "cuda" else "it needs a GPU"
 
     def rewrite(self, graph: GraphModule) -> None:
         for node in list(graph.graph.nodes):

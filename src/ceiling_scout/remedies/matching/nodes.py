@@ -104,11 +104,10 @@ def shape(node: Node) -> tuple[int | str, ...]:
 
 
 def is_replaceable(like: Node, nodes: Sequence[Node]) -> bool:
-    """Whether one kernel, with a dense result shaped as `like`, can stand in for the nodes at the place of the last."""
+    """Whether one kernel, with a result shaped as `like`, can stand in for the nodes at the place of the last."""
     inside, end = set(nodes), nodes[-1]
     return (
         shape(end) == shape(like)
-        and example(end).is_contiguous()
         and all(node.users and inside.issuperset(node.users) for node in nodes[:-1])
         and nothing_written_between(nodes[0], end)
     )

@@ -4,7 +4,7 @@ Data flow says which nodes could be one. Running them on random numbers says whe
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -14,6 +14,7 @@ from ceiling_scout.kernels.launching import FLOATS
 from ceiling_scout.kernels.norms import reference
 from ceiling_scout.remedies.matching import nodes as fx
 from ceiling_scout.remedies.matching.activations import activations_after
+from ceiling_scout.remedies.matching.placing import order_of_rows
 
 _PROBE_ERRORS = (RuntimeError, TypeError, ValueError, IndexError)
 
@@ -30,16 +31,26 @@ class NormSite:
     addends: tuple[Node, Node] | None = None  # if the input is a sum that the kernel can take over
 
 
-def find_norm(start: Node) -> NormSite | None:
-    """The longest stretch from `start` that acts as a norm over its last dimension."""
+def find_norms(start: Node) -> Iterator[NormSite]:
+    """The longest stretches from `start` that act as a norm over its last dimension, the last in the graph first.
+
+    Each may be replaced before the next is asked for. Only the first in the graph can take over the sum they all read.
+    """
     if not fx.is_float_tensor(start) or not fx.shape(start) or not isinstance(fx.shape(start)[-1], int):
-        return None
-    region = fx.grow(start, lambda node, inside: _is_row_local(node, inside, start))
-    for end in reversed(region):
-        nodes = fx.needed_for(end, region)
-        if _has_statistic(nodes) and fx.is_replaceable(start, nodes) and (site := _probe_norm(start, nodes)):
-            return _with_residual(_with_activation(site))
-    return None
+        return
+    region, taken = fx.grow(start, lambda node, inside: _is_row_local(node, inside, start)), set[Node]()
+    for nodes in [fx.needed_for(end, region) for end in reversed(region)]:
+        if start._erased:
+            return
+        is_whole = taken.isdisjoint(nodes) and _has_statistic(nodes) and _is_replaceable(start, nodes)
+        if is_whole and (site := _probe_norm(start, nodes)):
+            site = _with_residual(_with_activation(site))
+            taken.update(site.nodes)
+            yield site
+
+
+def _is_replaceable(start: Node, nodes: list[Node]) -> bool:
+    return fx.is_replaceable(start, nodes) and order_of_rows(nodes[-1]) is not None
 
 
 def _is_row_local(node: Node, inside: set[Node], start: Node) -> bool:
@@ -102,7 +113,7 @@ def _acts_as(site: NormSite, x: torch.Tensor, values: dict[Node, torch.Tensor]) 
 
 def _with_activation(site: NormSite) -> NormSite:
     for name, nodes in activations_after(site.nodes[-1]):
-        if fx.is_replaceable(site.input, site.nodes + nodes):
+        if _is_replaceable(site.input, site.nodes + nodes):
             return replace(site, nodes=site.nodes + nodes, activation=name)
     return site
 
@@ -116,6 +127,7 @@ def _with_residual(site: NormSite) -> NormSite:
         and len(addends) == len(total.args) == 2
         and all(fx.shape(addend) == fx.shape(total) and fx.example(addend).dtype in FLOATS for addend in addends)
         and fx.example(total).is_contiguous()
+        and fx.example(end).is_contiguous()
         and fx.example(total).requires_grad == fx.example(end).requires_grad
         and all(user in site.nodes or user > end for user in total.users)  # the sum will be made at the end
         and fx.nothing_written_between(total, end)

@@ -119,5 +119,14 @@ def in_memory_order(x: Tensor, order: list[int]) -> Tensor:
     return dense.view(-1).view(dense.shape).permute([order.index(dim) for dim in range(x.ndim)])
 
 
+def order_of_rows(node: Node) -> list[int] | None:
+    """The permutation that makes the tensor contiguous, if there is one that keeps its last dimension last."""
+    x = fx.example(node)
+    if x.is_contiguous():
+        return list(range(x.ndim))
+    order = [*_memory_order(x, range(x.ndim - 1)), x.ndim - 1]
+    return order if x.permute(order).is_contiguous() else None
+
+
 def _memory_order(x: Tensor, dims: Collection[int]) -> list[int]:
     return sorted(dims, key=lambda dim: -usual(x.stride()[dim]))
