@@ -139,6 +139,31 @@ def test_checkpointed_layers_are_rewritten(compiles, monkeypatch):
             assert all(remedy.change() for remedy in forward.remedies)
 
 
+@pytest.mark.parametrize("compiles", [False, True])
+def test_a_checkpointed_layer_may_keep_a_result_for_another_loss(compiles, monkeypatch):
+    class Keeping(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.linear, self.norm = torch.nn.Linear(32, 32), torch.nn.LayerNorm(32)
+
+        def block(self, x):
+            self.kept = self.linear(x)
+            return self.norm(self.kept + x)
+
+        def forward(self, x):
+            return torch.utils.checkpoint.checkpoint(self.block, x, use_reentrant=False)
+
+    def gradients():
+        return torch.autograd.grad(model(x).sin().sum() + model.kept.square().sum(), list(model.parameters()))
+
+    without_code_generation(monkeypatch)
+    model, x = Keeping().to(DEVICE), small_net()[1]
+    expected = gradients()
+    forward, _ = remedied(model, ["fused-norm", *["torch-compile"] * compiles])
+    torch.testing.assert_close(gradients(), expected, rtol=1e-4, atol=1e-4)
+    assert all(remedy.change() for remedy in forward.remedies)
+
+
 def test_forward_mode_derivatives_are_those_of_the_plain_model():
     def tangent():
         with forward_ad.dual_level():

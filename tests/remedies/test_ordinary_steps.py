@@ -78,6 +78,15 @@ def without_cudnn(x):
     return model, torch.backends.cudnn.flags(enabled=False)(lambda: model(x))
 
 
+def masking_with_the_lowest_number(x):
+    def hide(_, __, scores):
+        return torch.where(hidden, torch.full((), torch.finfo(scores.dtype).min, device=DEVICE), scores).softmax(-1)
+
+    model, hidden = net(), torch.arange(16, device=DEVICE) >= torch.arange(4, device=DEVICE)[:, None]
+    model.register_forward_hook(hide)
+    return model, lambda: model(x)
+
+
 def returning_a_spectrum(x):
     model = net()
     model.register_forward_hook(lambda _, __, output: torch.fft.rfft(output))
@@ -95,6 +104,7 @@ def returning_a_spectrum(x):
         listing_only_some_parameters,
         without_cudnn,
         returning_a_distribution,
+        masking_with_the_lowest_number,
         returning_a_spectrum,
     ],
 )

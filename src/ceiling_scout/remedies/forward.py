@@ -41,6 +41,7 @@ class RemediedForward:
             "recompile_limit": 48,  # the limit is per function, and every candidate of a search counts against it
             "skip_nnmodule_hook_guards": False,  # else a hook added later would never run
             "optimize_ddp": False,  # else it cuts the graph up, and runs what we build on fake tensors
+            "skip_fwd_side_effects_in_bwd_under_checkpoint": True,  # else setting any attribute there ends the trace
             "specialize_float": True,  # else a changed dropout rate becomes a CPU tensor, which no CUDA graph takes
         }
         self.installation = ExitStack()  # held here, since it would unwind if the user let go of the plan

@@ -1,5 +1,6 @@
 """Run an unchanged step in a wider float type, as the reference that errors are measured against."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any
@@ -21,6 +22,7 @@ _NARROWER = {
 _CAST_METHODS = {"half": torch.float16, "bfloat16": torch.bfloat16, "float": torch.float32}
 _ON_THE_TENSOR_ITSELF = {"__get__", "__set__", "backward", "grad", "register_hook", "retain_grad", "__hash__"}
 _RANDOM = {"rand", "randn", "rand_like", "randn_like", "normal", "normal_", "uniform_", "exponential_"}
+_FROM_A_NUMBER = {"full", "tensor", "scalar_tensor", "as_tensor"}
 _SCALER_METHODS = ("scale", "unscale_", "step", "update")
 
 
@@ -70,6 +72,8 @@ class _Widening(TorchFunctionMode):
         if name in _RANDOM:  # another type would draw other numbers
             return self._as_eager(func, args, kwargs, written)
         if not _holds_a_tensor((*args, *kwargs.values())):
+            if name in _FROM_A_NUMBER and any(map(_needs_float64, (*args, *kwargs.values()))):
+                kwargs = kwargs | {"dtype": self._widen(kwargs.get("dtype") or torch.float32)}
             return self._widen(func(*args, **kwargs))
         if _CAST_METHODS.get(name) in self._narrower:
             return args[0].to(self._dtype)
@@ -86,6 +90,11 @@ class _Widening(TorchFunctionMode):
             if self._dtype != torch.float64:
                 raise
         return self._as_eager(func, args, kwargs, written)  # no float64 kernel, as for a grouped GEMM
+
+
+def _needs_float64(value: Any) -> bool:
+    """As does `finfo(scores.dtype).min`, once the scores are wide."""
+    return isinstance(value, float) and torch.finfo(torch.float32).max < abs(value) < math.inf
 
 
 def _holds_a_tensor(value: Any) -> bool:
