@@ -13,7 +13,8 @@ from small_models import DEVICE, bert, decoder, tokens, training_step
 
 import ceiling_scout as cs
 from ceiling_scout.data.stored import to_json
-from ceiling_scout.remedies import trials
+from ceiling_scout.remedies import search, trials
+from ceiling_scout.remedies.fixes.inductor import Inductor
 from ceiling_scout.remedies.proof.same_results import DifferentResults, Referee
 from ceiling_scout.remedies.proof.snapshot import preserved
 from ceiling_scout.remedies.remedy import Remedy, known_remedies
@@ -171,6 +172,21 @@ def test_a_spent_budget_tries_nothing(stand_ins):
     model, step, optimizer, _ = training_job()
     plan = cs.optimize(model, step, optimizer, budget_s=0.001, quiet=True)
     assert plan.speedup == 1 and all("budget" in rejected.reason for rejected in plan.rejected)
+
+
+def test_a_compile_that_outlasts_the_budget_is_cut_off(stand_ins, monkeypatch):
+    class Slow(Inductor):
+        def build(self, *args):
+            monkeypatch.setattr(search.Search, "_now_s", lambda self: time.monotonic() + 3600)
+            return super().build(*args)
+
+    monkeypatch.setitem(known_remedies(), Slow.name, Slow)
+    model, step, optimizer, scheduler = training_job()
+    before, run_node = state_of(model, optimizer, scheduler), torch.fx.Interpreter.run_node
+    plan = cs.optimize(model, step, optimizer, budget_s=3000, quiet=True)
+    assert_same_state(state_of(model, optimizer, scheduler), before)
+    assert {each.name: each.reason for each in plan.rejected}[Slow.name].endswith("ran out while it was compiling")
+    assert [remedy.name for remedy in plan.remedies] == ["tracing"] and torch.fx.Interpreter.run_node is run_node
 
 
 def test_steps_that_cannot_be_checked_are_refused():

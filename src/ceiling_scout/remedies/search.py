@@ -13,6 +13,7 @@ import torch
 
 from ceiling_scout.data.plan import KeptRemedy, RejectedRemedy
 from ceiling_scout.hardware.timer import Timing
+from ceiling_scout.remedies.cut_off import CutOff, compiling_until
 from ceiling_scout.remedies.forward import RemediedForward
 from ceiling_scout.remedies.proof.results import Step
 from ceiling_scout.remedies.proof.same_results import DifferentResults, Referee
@@ -172,12 +173,13 @@ class Search:
         forward = RemediedForward(self.model, recipe, strict=True, optimizer=self.optimizer, tracer=tracer)
         self._forwards.append(forward)
         try:
-            self._trials.warm_up(forward)
-            if forward.needs_tracing and not forward.traced_anything:
-                raise Rejected("Dynamo could trace no part of the model")
-            yield forward
+            with compiling_until(lambda: compiles and self._now_s() + self._reserve_s > self.deadline_s):
+                self._trials.warm_up(forward)
+                if forward.needs_tracing and not forward.traced_anything:
+                    raise Rejected("Dynamo could trace no part of the model")
+                yield forward
         except Exception as error:
-            explained = isinstance(error, Rejected | DifferentResults)
+            explained = isinstance(error, Rejected | DifferentResults | CutOff)
             reason = str(error) if explained else f"it failed with {describe_failure(_root_cause(error))}"
             traceback.clear_frames(error.__traceback__)  # they hold the failed step's tensors
             self.model.zero_grad()
