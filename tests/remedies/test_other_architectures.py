@@ -34,7 +34,7 @@ def resnet():
 
 
 def swin():
-    config = T.SwinConfig(image_size=16, embed_dim=16, depths=[2], num_heads=[2], window_size=2, drop_path_rate=0.0)
+    config = T.SwinConfig(image_size=16, embed_dim=96, depths=[2], num_heads=[6], window_size=2, drop_path_rate=0.0)
     return randomized(T.SwinModel(config)), {"pixel_values": torch.randn(2, 3, 16, 16).to(DEVICE, DTYPE)}
 
 
