@@ -78,6 +78,25 @@ def less_its_peak(self, q, k, v, mask):
     return (scores - scores.max(-1, keepdim=True).values.detach()).softmax(-1) @ v
 
 
+def with_a_second_mask_edited(self, q, k, v, mask):
+    hidden = mask == 0
+    hidden[:, 0] = False
+    return by_input(self, by_input(self, q, k, v, mask == 0), k, v, hidden)
+
+
+def with_a_bias_first_frozen(self, q, k, v, mask):
+    bias = v[..., :LENGTH].float()
+    with torch.no_grad():
+        frozen = bias.to(q.dtype)
+    return (((q @ k.mT + frozen).softmax(-1) @ v) @ k.mT + bias.to(q.dtype)).softmax(-1) @ v
+
+
+def added_to_its_own_input(self, q, k, v, mask):
+    tokens = (q + k + v).transpose(1, 2).contiguous()
+    heads = tokens.transpose(1, 2)
+    return tokens.add_(by_input(self, heads, heads, heads, mask).transpose(1, 2))
+
+
 def less_the_peak_of_columns(self, q, k, v, mask):
     scores = q @ k.mT
     return (scores - scores.amax(-2, keepdim=True)).softmax(-1) @ v
@@ -135,6 +154,8 @@ def assert_same(model, forward, mask):
         *[(formula, [True]) for formula in (by_buffer, by_triangle, by_where)],
         *[(formula, [False]) for formula in (by_input, by_two_inputs, by_einsum, in_place, by_where_then_bias)],
         *[(formula, [False]) for formula in (with_heads_in_the_batch, onto_garbage, less_its_peak)],
+        *[(formula, [False, False]) for formula in (with_a_second_mask_edited, with_a_bias_first_frozen)],
+        (added_to_its_own_input, [False]),
         *[(formula, []) for formula in (over_columns, returning_weights, weakly_masked, less_the_peak_of_columns)],
         *[(formula, []) for formula in (biased_by_itself, with_keys_written_meanwhile, added_into_the_bias)],
         *[(formula, []) for formula in (floored, with_the_mask_scaled_away)],
@@ -215,6 +236,13 @@ def test_float16_hides_keys_with_its_own_lowest_number():
     inputs = [*torch.randn(3, 2, 3, LENGTH, 8, device=DEVICE).half(), padded[:, None] | padded]
     torch.testing.assert_close(model(*inputs), forward.original(*inputs), atol=1e-2, rtol=1e-2)
     assert forward.remedies[0].change()
+
+
+def test_a_product_with_a_wider_result_is_left_alone():
+    model = Attending(lambda self, q, k, v, mask: torch.bmm(q, k.mT, out_dtype=torch.float32).softmax(-1).half() @ v)
+    forward, _ = remedied(model, ["library-attention"])
+    model(*torch.empty(3, 2, LENGTH, 8, dtype=torch.float16, device="meta"), None)  # the CPU has no such product
+    assert not forward.remedies[0].change()
 
 
 def test_a_length_that_could_vary_until_it_met_the_mask():

@@ -83,6 +83,7 @@ def _replace(graph: GraphModule, site: AttentionSite, masks: _Masks) -> None:
         q = fx.call(graph, as_heads, site.scores.left, False, site.heads, dtype)
         k = fx.call(graph, as_heads, site.scores.right, not site.scores.right_is_transposed, site.heads, dtype)
         v = fx.call(graph, as_heads, site.values.right, site.values.right_is_transposed, site.heads, dtype)
+        q, k, v = (x if can_keep_for_backward(x, end) else fx.call(graph, torch.clone, x) for x in (q, k, v))
         mask = None
         if _masking_tensors(site) and not causal:
             both = fx.call(graph, queries_and_mask, q, k, _shared_mask(graph, site, dtype, masks))
@@ -111,12 +112,13 @@ def _shared_mask(graph: GraphModule, site: AttentionSite, dtype: torch.dtype, ma
     wide = functools.reduce(torch.promote_types, (fx.example(node).dtype for node in floats), dtype)
     end = site.nodes[-1]
     arguments = [tuple(term) for term in site.terms], site.heads, wide, dtype, fx.example(end).device
-    key = arguments, fx.example(end).requires_grad
+    key = arguments, [fx.example(node).requires_grad for node in (end, *_masking_tensors(site))]
+    if not all(map(is_steady, _masking_tensors(site))):
+        return fx.call(graph, shifted_mask, *arguments)
     if mask := next((mask for earlier, mask in masks if mask < end and is_same_value(earlier, key)), None):
         return mask
     mask = fx.call(graph, shifted_mask, *arguments)
-    if all(map(is_steady, _masking_tensors(site))):
-        masks.append((key, mask))
+    masks.append((key, mask))
     return mask
 
 

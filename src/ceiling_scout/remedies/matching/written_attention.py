@@ -101,6 +101,8 @@ def _product(node: Node) -> Product | None:
         return None
     if any(fx.shape(each)[:-2] != fx.shape(node)[:-2] for each in operands):
         return None
+    if any(isinstance(arg, torch.dtype) for arg in (*node.args, *node.kwargs.values())):
+        return None  # `out_dtype`, which the CPU cannot probe
     with fx.probing() as random:
         left, right = (random(*[3] * len(fx.shape(node))) for _ in operands)
         found = fx.evaluate([node], dict(zip(operands, (left, right), strict=True)))
