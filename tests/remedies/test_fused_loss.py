@@ -65,6 +65,11 @@ def bias_for_each_token(x, w, b, t):
     return F.cross_entropy((F.linear(x, w) + b * x[0, :, :1]).view(-1, CLASSES), t.view(-1))
 
 
+def bias_updated_afterwards(x, w, b, t):
+    prior = b.detach().clone()
+    return F.cross_entropy((F.linear(x, w) + prior).view(-1, CLASSES), t.view(-1)) + prior.mul_(0.9) @ b
+
+
 def returned_before_scaling(x, w, b, t):
     logits = F.linear(x, w)
     return F.cross_entropy((logits / 2).view(-1, CLASSES), t.view(-1)) + b.sum(), logits
@@ -103,6 +108,7 @@ def weighted_classes(x, w, b, t):
     + [(each, "last layer") for each in (scaled, bias_added_apart, bias_as_a_row)]
     + [(each, "computes the") for each in (bias_scaled_too, bias_for_each_token, returned_before_scaling)]
     + [(each, "computes the") for each in (capped, logits_used_again, a_loss_for_each_token)]
+    + [(bias_updated_afterwards, "last layer")]  # only without autograd
     + [(classes_mixed_up, "computes the"), (logits_overwritten, "computes the"), (weighted_classes, "None")],
 )
 def test_spellings(function, change):
@@ -118,6 +124,14 @@ def test_other_sizes(function):
         x, *rest = layer_inputs(*sizes)
         assert_matches_eager(forward, function, [x, *rest])
         assert any(isinstance(output, LateLogits) for output in forward(x.requires_grad_(), *rest))
+
+
+def test_a_float32_mask_of_classes_stays_finite_under_float16_autocast():
+    x, w, _, t = layer_inputs(2, 12)
+    inputs = x.float().requires_grad_(), w.float(), -1e9 * (torch.arange(CLASSES, device=DEVICE) > 30), t
+    with torch.autocast(DEVICE, torch.float16):
+        found, expected = (run(*inputs) for run in (rewritten(bias_added_apart, "fused-loss"), bias_added_apart))
+    torch.testing.assert_close([each + 0 for each in found], list(expected), atol=1e-2, rtol=1e-2)
 
 
 def gpt2():

@@ -158,9 +158,19 @@ def _can_skip_logits(loss: Loss, layer: LastLayer) -> bool:
         and usual(fx.example(product.x).shape[-1]) % ALIGNMENT == 0
         and readers <= {*chain, loss.node, output}
         and is_undisturbed(layer.nodes[0], loss.node)
-        and (abs(layer.scale) <= 1 or fx.example(layer.nodes[0]).dtype != torch.float16)  # else x could overflow
+        and all(can_keep_for_backward(each, loss.node) for each in (product.x, product.weight, product.bias) if each)
+        and not _could_overflow(layer)
         and (not returned or (returned != [loss.turn] and len(returned) == 1 and _can_defer(loss, product)))
     )
+
+
+def _could_overflow(layer: LastLayer) -> bool:
+    """In float16: x if it is scaled up, or a wider constant added afterwards, which may ban classes with -1e9."""
+    if fx.example(layer.nodes[0]).dtype != torch.float16:
+        return False
+    is_widened = fx.example(layer.nodes[-1]).dtype != torch.float16
+    bias = layer.product.bias
+    return abs(layer.scale) > 1 or bool(is_widened and bias and not fx.example(bias).requires_grad)
 
 
 def _can_defer(loss: Loss, product: Product) -> bool:
