@@ -90,6 +90,22 @@ def test_results_that_leave_the_graph_stay_dense():
     assert changes(forward)["int4"].startswith("2 linear layers")
 
 
+@pytest.mark.parametrize("change", ["same address", "inference tensor", "view in forward"])
+def test_copies_miss_no_change_of_the_weights(change):
+    with torch.inference_mode(change == "inference tensor"), torch.no_grad():
+        model, x = Block(), rows()
+        model.forward, weight = lambda x: model.up(x), model.up.weight
+        if change == "view in forward":
+            model.up.register_forward_pre_hook(lambda *_: (weight[:100].neg_(), None)[1])
+        remedied(model, ["int4"])
+        model(x)
+        if change == "same address":  # as when an allocator hands out the block that it just got back
+            weight.data = torch.from_dlpack(weight.data).neg_()
+        elif change == "inference tensor":
+            weight.neg_()
+        assert relative_error(model(x), (x @ weight.T).double()) < 0.2
+
+
 def test_training_float32_and_many_tokens_are_left_alone():
     for model, x, training in [
         (Block(), rows(), True),

@@ -13,10 +13,12 @@ from torch import Tensor
 from torch._guards import TracingContext
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import GraphModule, Node
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ceiling_scout.remedies.matching import nodes as fx
+from ceiling_scout.remedies.matching.placing import is_ever_written
 from ceiling_scout.remedies.remedy import Runnable
 
 Make = Callable[..., Sequence[Tensor] | None]
@@ -31,7 +33,7 @@ class _Copies:
         self._tensors: list[Tensor] = []
 
     def of(self, weights: Sequence[Tensor]) -> list[Tensor]:
-        stamps = [(id(w), w.data_ptr(), 0 if w.is_inference() else w._version) for w in weights]
+        stamps = list(map(_stamp, weights))
         if stamps != self._stamps:
             with unset_fake_temporarily(), torch.inference_mode(False), torch.no_grad():
                 with torch.autocast(weights[0].device.type, enabled=False):
@@ -43,6 +45,12 @@ class _Copies:
                     self._tensors = [torch.nn.Parameter(new.clone(), requires_grad=False) for new in made]
             self._stamps = stamps
         return self._tensors
+
+
+def _stamp(weight: Tensor) -> tuple[Any, ...]:
+    """The storage counts too, since a new one may be given the address of one that was freed."""
+    version = 0 if weight.is_inference() else weight._version
+    return id(weight), StorageWeakRef(weight.untyped_storage()), weight.data_ptr(), version
 
 
 _in_use: weakref.WeakValueDictionary[tuple[Any, ...], _Copies] = weakref.WeakValueDictionary()
@@ -68,6 +76,8 @@ def derive(make: Make, *weights: Node) -> list[Node]:
     `make` is a key of the cache, so pass a plain function or a frozen dataclass.
     """
     graph, stored = weights[0].graph, [weight.meta["stored"] for weight in weights]
+    if any(map(is_ever_written, weights)) or any(each.is_inference() for each in stored):
+        return []  # a write within the graph would be seen too late, and one to an inference tensor never
     inputs, copies = list(graph.find_nodes(op="placeholder")), _shared_copies(make, stored)
     tensors = copies.of(stored)
     if tensors:
