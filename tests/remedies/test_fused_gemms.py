@@ -96,6 +96,23 @@ def test_what_must_be_left_alone(asked, name, function):
     assert forward.remedies[0].change() is None
 
 
+@pytest.mark.parametrize("name", ["linear-act", "gated-linear"])
+def test_a_transposed_input_may_be_written_later(asked, name):
+    def block(x, w, v, b):
+        x = x.transpose(0, 1) * 1
+        return x.add_((F.silu(F.linear(x, w, b)) * F.linear(x, v)) @ v)
+
+    applies(name, block, *inputs())
+
+
+def test_a_layout_asked_for_after_the_activation_is_kept(asked):
+    def layer(x, w, v, b):
+        y = F.gelu(F.linear(x[None], w, b)).contiguous(memory_format=torch.channels_last)
+        return every_input(y.permute(0, 2, 3, 1).view(-1), v)
+
+    assert applies("linear-act", layer, *inputs())
+
+
 def test_float32_is_fused_only_under_autocast_and_builds_are_timed(asked):
     def mlp(x, w, v, b):
         return F.silu(F.linear(x, w, b)) * F.linear(x, v)

@@ -16,8 +16,10 @@ def fuses(function, dtype=torch.bfloat16, trains=False):
 
     inputs = [random(3, 17, 64, dtype=dtype), random(96, 64, dtype=dtype, scale=0.12), random(96, dtype=dtype)]
     inputs[1].requires_grad_(trains)
-    found = torch.compile(function, backend=backend)(*inputs)
+    with torch.set_grad_enabled(trains):
+        found = torch.compile(function, backend=backend)(*inputs)
     assert_close_as_eager(found, function(*inputs), function(*(x.double() for x in inputs)))
+    assert not found._is_view()  # one made without autograd could not be written to with it
     return remedy.change() is not None
 
 

@@ -95,6 +95,14 @@ def test_a_norm_that_overwrites_its_input_gets_no_slice():
     torch.testing.assert_close(model(x), forward.original(x))
 
 
+def test_heads_on_frozen_features_each_have_their_own_backward():
+    model = Pair(lambda f, g, x: (f(x).sum(), g(x).sum())).to(DEVICE)
+    remedied(model, NAMES)
+    for loss in model(random(3, 5, 16)):
+        loss.backward()
+
+
+@torch.no_grad()
 def test_a_flat_buffer_is_left_as_it_is():
     model, x, flat = Pair(lambda f, g, x: f(x) * g(x)).to(DEVICE), random(5, 16), random(2, 8, 16)
     model.first.weight.data, model.second.weight.data = flat[1], flat[0]
@@ -106,6 +114,7 @@ def test_a_flat_buffer_is_left_as_it_is():
     assert forward.remedies[0].change() and model.second.weight.data_ptr() == flat.data_ptr()
 
 
+@torch.no_grad()
 def test_weights_that_are_tied_by_their_memory_stay_tied():
     model, x = Pair(lambda f, g, x: f(x) * g(x)).to(DEVICE), random(5, 16)
     model.decoder = torch.nn.Parameter(model.first.weight.T)

@@ -97,11 +97,47 @@ def one_pixel(self, x):
 def rotated_in_float32(self, x):
     cos, sin = x[0, 0].half(), x[0, 1].half()
     widened = [y.float() for y in x.half().chunk(2)]
-    return [y * cos + torch.cat((-y[..., 4:], y[..., :4]), -1) * sin for y in widened]
+    return [turned(y, cos, sin) for y in widened]
 
 
 def rotated_and_quantized(self, x):
     return [y.to(torch.float8_e4m3fn).float() for y in rotated_in_float32(self, x)]
+
+
+def turned(y, cos, sin):
+    return y * cos + torch.cat((-y[..., 4:], y[..., :4]), -1) * sin
+
+
+def keys_at_later_positions(self, x):
+    (cos, sin), positions = x.flatten(1, 2), torch.arange(8, device=DEVICE)
+    first = cos[positions], sin[positions]
+    positions.add_(3)
+    return turned(x * 2, *first), turned(x * 3, cos[positions], sin[positions])
+
+
+def factor_of_a_frozen_gate_written_later(self, x):
+    return x.add_(F.silu(x.detach().flip(0)) * x)
+
+
+def flattened_after_idle_dropout(self, x):
+    return F.dropout(self.first(x), training=False).view(-1) + self.second(x).sum()
+
+
+def transposed_input_written_later(self, x):
+    return (x := x.mT).add_(self.first(x) * self.second(x))
+
+
+def frozen_image_written_later(self, x):
+    with torch.no_grad():
+        y = self.pixel(F.pad(x, (0, 7, 0, 7)))
+    return y.add_(self.first.bias)
+
+
+def frozen_rotation_written_later(self, x):
+    with torch.no_grad():
+        cos, sin = x.detach()[:, :, :1]
+        both = [turned(y, cos, sin) for y in (x * 2, x * 3)]
+    return [y.add_(self.first.bias) for y in both]
 
 
 def left_padded(self, x):
@@ -157,18 +193,24 @@ def outcome(forward, model, x, trains):
         ("gated-act", gated_by_a_step_of_the_activation, False),
         ("gated-act", gate_widened_against_overflow, False),
         ("gated-act", gate_written_later, True),
+        ("gated-act", factor_of_a_frozen_gate_written_later, True),
         ("gated-act", under_vmap, True),
         ("fused-norm", zeros_and_a_tiny_eps, False),
         ("fused-norm", normed_then_written, True),
         ("fused-norm", frozen_sum, True),
         ("merged-projections", weight_named_first, True),
         ("merged-projections", input_written_out_of_sight, False),
+        ("merged-projections", flattened_after_idle_dropout, False),
+        ("merged-projections", transposed_input_written_later, True),
+        ("channels-last", frozen_image_written_later, True),
         ("channels-last", image_written_out_of_sight, False),
         ("channels-last", image_written_as_out, False),
         ("channels-last", one_channel, True),
         ("conv-epilogue", one_pixel, False),
         ("rotary", rotated_in_float32, False),
         ("rotary", rotated_and_quantized, False),
+        ("rotary", keys_at_later_positions, False),
+        ("rotary", frozen_rotation_written_later, True),
         ("library-attention", left_padded, True),
         ("library-attention", left_padded_by_sums, False),
         ("library-attention", quantized_weights, False),

@@ -97,6 +97,14 @@ def test_a_masked_weight_trains_as_in_eager_and_may_be_pruned_anew(others):
     assert "bsr_matmul" in change_of(forward)
 
 
+def test_a_transposed_input_may_be_written_later():
+    model = model_with(pattern(64))
+    layer = prune.custom_from_mask(model[0], "weight", pattern(64) != 0)
+    model.forward = lambda x: (x := x.transpose(0, 1) * 1).add_(layer(x)[..., :1])
+    remedied(model, ["sparse-weights"])
+    model(random(2, 9, INPUTS, dtype=torch.float16)).sum().backward()
+
+
 class Regrowing(torch.nn.Linear):
     def forward(self, x):
         self.weight.add_(0.01)

@@ -56,7 +56,7 @@ def _other_factor(gate: Node, nodes: list[Node]) -> Node | None:
         and fx.shape(up) == fx.shape(gate) == fx.shape(product) != ()
         and can_launch(fx.example(gate), fx.example(up))
         and is_undisturbed(nodes[0], product)
-        and can_keep_for_backward(gate, product)
+        and all(can_keep_for_backward(each, product) for each in (gate, up))
     )
     return up if fits else None
 

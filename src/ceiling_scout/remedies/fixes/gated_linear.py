@@ -12,7 +12,13 @@ from ceiling_scout.kernels.linears import gated_linear
 from ceiling_scout.remedies.fused_gemm_remedy import FusedGemmRemedy
 from ceiling_scout.remedies.matching import nodes as fx
 from ceiling_scout.remedies.matching.activations import activations_after
-from ceiling_scout.remedies.matching.placing import is_private, is_undisturbed, named_arguments, substitute
+from ceiling_scout.remedies.matching.placing import (
+    can_keep_for_backward,
+    is_private,
+    is_undisturbed,
+    named_arguments,
+    substitute,
+)
 from ceiling_scout.remedies.matching.plain_products import Product, find_product
 
 _Weights = tuple[Tensor, Tensor | None, int | None]  # a weight, its bias, and which half of them, if not all
@@ -58,6 +64,7 @@ class GatedLinear(FusedGemmRemedy):
             len({(fx.shape(each), fx.example(each).dtype) for each in (start, factor, end)}) == 1
             and is_private(stretch)
             and is_undisturbed(stretch[0], end)
+            and can_keep_for_backward(gate.layer.x, end)
         )
         if not (fits and self.kernel_wins(start, gate.layer, end, activation, gated=True)):
             return False

@@ -10,6 +10,7 @@ from torch.fx import GraphModule, Node
 
 from ceiling_scout.remedies.matching import nodes as fx
 from ceiling_scout.remedies.matching.activations import activations_after
+from ceiling_scout.remedies.matching.placing import writable
 from ceiling_scout.remedies.remedy import Remedy
 
 _USES_GELU = {"gelu": True, "gelu_tanh": True, "relu": False}
@@ -17,7 +18,7 @@ _USES_GELU = {"gelu": True, "gelu_tanh": True, "relu": False}
 
 def linear_with_epilogue(x: Tensor, weight: Tensor, bias: Tensor, gelu: bool) -> Tensor:
     rows = torch._addmm_activation(bias, x.reshape(-1, x.shape[-1]), weight.t(), use_gelu=gelu)
-    return rows.view(*x.shape[:-1], weight.shape[0])
+    return writable(rows.view(*x.shape[:-1], weight.shape[0]))
 
 
 class GemmEpilogue(Remedy):

@@ -9,7 +9,7 @@ from ceiling_scout.kernels.linears import linear_act
 from ceiling_scout.remedies.fused_gemm_remedy import FusedGemmRemedy
 from ceiling_scout.remedies.matching import nodes as fx
 from ceiling_scout.remedies.matching.activations import activations_after
-from ceiling_scout.remedies.matching.placing import is_private, is_undisturbed
+from ceiling_scout.remedies.matching.placing import can_keep_for_backward, is_private, is_undisturbed, writable
 from ceiling_scout.remedies.matching.plain_products import as_layer, find_product
 
 
@@ -17,7 +17,7 @@ def activated_layer(
     x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool, dtype: torch.dtype, activation: Activation
 ) -> Tensor:
     x, weight, bias = as_layer(x, weight, bias, transposed, dtype)
-    return linear_act(x, weight.contiguous(), bias, activation)
+    return writable(linear_act(x, weight.contiguous(), bias, activation))
 
 
 class LinearAct(FusedGemmRemedy):
@@ -27,7 +27,7 @@ class LinearAct(FusedGemmRemedy):
 
     def rewrite(self, graph: GraphModule) -> None:
         for node in list(graph.graph.nodes):
-            if node._erased or not (layer := find_product(node)):
+            if node._erased or not (layer := find_product(node)) or not can_keep_for_backward(layer.x, node):
                 continue
             views = _views_after(node)
             for activation, nodes in activations_after([node, *views][-1]):
@@ -59,7 +59,7 @@ def _can_move_up(product: list[Node], activation: list[Node]) -> bool:
         is_private([*product, *activation])
         and is_undisturbed(product[0], activation[-1])
         and fx.shape(activation[-1]) == fx.shape(product[-1])
-        and fx.example(product[0]).is_contiguous()
+        and all(fx.example(each).is_contiguous() for each in (product[0], activation[-1]))
     )
 
 

@@ -13,6 +13,7 @@ from torch.fx import GraphModule, Node
 
 from ceiling_scout.kernels.launching import define_op, needs_grad
 from ceiling_scout.remedies.matching import nodes as fx
+from ceiling_scout.remedies.matching.placing import can_keep_for_backward
 from ceiling_scout.remedies.matching.plain_products import ALIGNMENT, Product
 from ceiling_scout.remedies.matching.projections import input_of, projections
 from ceiling_scout.remedies.matching.views import views_if_laid_out_as
@@ -110,9 +111,15 @@ class MergedProjections(Remedy):
 def _alike(group: dict[Node, Product]) -> list[dict[Node, Product]]:
     kinds: dict[tuple[bool, bool], dict[Node, Product]] = {}
     for node, layer in group.items():
-        if fx.example(layer.weight).shape[0] % ALIGNMENT == 0:
+        if fx.example(layer.weight).shape[0] % ALIGNMENT == 0 and _can_share_a_backward(node):
             kinds.setdefault((layer.bias is None, fx.example(node).requires_grad), {})[node] = layer
     return list(kinds.values())
+
+
+def _can_share_a_backward(linear: Node) -> bool:
+    """Layers on an input that needs no gradient, such as two critics, may each be given a backward pass of its own."""
+    x = input_of([linear])
+    return (fx.example(x).requires_grad or not fx.example(linear).requires_grad) and can_keep_for_backward(x, linear)
 
 
 def _merge(linears: list[Node], weights: list[Node], biases: list[Node]) -> bool:

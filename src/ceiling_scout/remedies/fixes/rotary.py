@@ -10,9 +10,9 @@ from ceiling_scout.kernels.launching import can_launch
 from ceiling_scout.kernels.rotation import rotary
 from ceiling_scout.remedies.kernel_remedy import KernelRemedy
 from ceiling_scout.remedies.matching import nodes as fx
-from ceiling_scout.remedies.matching.placing import is_undisturbed, substitute
+from ceiling_scout.remedies.matching.placing import is_undisturbed, substitute, writable
 from ceiling_scout.remedies.matching.rotations import Rotation, find_rotation, kernel_tables
-from ceiling_scout.remedies.matching.values import is_same_value
+from ceiling_scout.remedies.matching.values import are_interchangeable
 
 
 def rotate_both(
@@ -27,7 +27,7 @@ def rotate_both(
     if heads_dim == 1:
         return rotary(q, k, cos, sin)
     q, k = rotary(q.transpose(1, 2), k.transpose(1, 2), cos, sin)
-    return q.transpose(1, 2), k.transpose(1, 2)
+    return writable(q.transpose(1, 2)), writable(k.transpose(1, 2))
 
 
 class Rotary(KernelRemedy):
@@ -59,7 +59,7 @@ def _fuse(first: Rotation, second: Rotation) -> bool:
         heads_dim
         and len(nodes) == len(first.nodes) + len(second.nodes)
         and first.angles == second.angles
-        and is_same_value((first.cos, first.sin), (second.cos, second.sin))
+        and all(map(are_interchangeable, (first.cos, first.sin), (second.cos, second.sin)))
         and fx.example(first.input).dtype == fx.example(second.input).dtype
         and fx.example(ends[0]).requires_grad == fx.example(ends[1]).requires_grad
         and max(second.input, first.cos, first.sin) < place

@@ -17,7 +17,7 @@ from ceiling_scout.kernels import block_sparse, two_four
 from ceiling_scout.kernels.block_patterns import BLOCKS, kept_blocks, tables
 from ceiling_scout.remedies.derived import derive
 from ceiling_scout.remedies.matching import nodes as fx
-from ceiling_scout.remedies.matching.placing import is_undisturbed, substitute
+from ceiling_scout.remedies.matching.placing import can_keep_for_backward, is_undisturbed, substitute
 from ceiling_scout.remedies.matching.plain_products import Product, as_layer, find_product
 from ceiling_scout.remedies.remedy import Remedy
 from ceiling_scout.rules.sparsity import our_blocks
@@ -39,7 +39,7 @@ class SparseWeights(Remedy):
             product = find_product(node)
             if product is None or (dtype := fx.example(node).dtype) not in (torch.bfloat16, torch.float16):
                 continue
-            factors = _stored_factors(product.weight)
+            factors = _stored_factors(product.weight) if can_keep_for_backward(product.x, node) else []
             fixed = [
                 each for each in factors if not (fx.example(node).requires_grad and fx.example(each).requires_grad)
             ]

@@ -116,7 +116,12 @@ def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
 def in_memory_order(x: Tensor, order: list[int]) -> Tensor:
     """By way of a flat view: `contiguous` keeps the strides of sizes of 1, from which later ops take their layout."""
     dense = x.permute(order).contiguous()
-    return dense.view(-1).view(dense.shape).permute([order.index(dim) for dim in range(x.ndim)])
+    return writable(dense.view(-1).view(dense.shape).permute([order.index(dim) for dim in range(x.ndim)]))
+
+
+def writable(view: Tensor) -> Tensor:
+    """For a view that stands in for a new tensor: one made without autograd could not be written to with it."""
+    return view if torch.is_grad_enabled() else view.detach()
 
 
 def order_of_rows(node: Node) -> list[int] | None:

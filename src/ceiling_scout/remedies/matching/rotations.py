@@ -12,7 +12,7 @@ from torch.fx import Node
 from ceiling_scout.kernels.rotation import reference
 from ceiling_scout.remedies.matching import nodes as fx
 from ceiling_scout.remedies.matching.placing import is_private
-from ceiling_scout.remedies.matching.values import is_same_value
+from ceiling_scout.remedies.matching.values import are_interchangeable
 
 _JOINS = frozenset({"cat", "concat", "concatenate"})
 _SPLITS = frozenset({"chunk", "split", "tensor_split"})
@@ -49,7 +49,7 @@ def find_rotation(start: Node) -> Rotation | None:
     for end in reversed(region):
         nodes = fx.needed_for(end, region)
         outside = sorted({other for node in nodes for other in node.all_input_nodes} - {start, *nodes})
-        table_of = {node: next(other for other in outside if is_same_value(node, other)) for node in outside}
+        table_of = {node: next(other for other in outside if are_interchangeable(node, other)) for node in outside}
         tables = set(table_of.values())
         if (
             len(tables) == 2

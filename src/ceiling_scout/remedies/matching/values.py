@@ -38,6 +38,10 @@ def is_same_value(one: Any, other: Any) -> bool:
     return type(one) is type(other) and bool(one == other)
 
 
+def are_interchangeable(one: Node, other: Node) -> bool:
+    return one is other or (is_same_value(one, other) and is_steady(one) and is_steady(other))
+
+
 def is_steady(node: Node) -> bool:
     """Whether nothing in the graph writes to it, nor to what `is_same_value` traces it back to."""
     sources = node.all_input_nodes if fx.op_name(node) in _REPEATABLE else []

@@ -32,6 +32,8 @@ def _only_reads(node: Node, views: dict[Node, Any]) -> bool:
     name = fx.op_name(node)
     if node.target is fused_norm_over or (node.op == "call_method" and name.endswith("_")):
         return node.args[0] not in views
+    if name == "dropout":  # switched off, it returns its input, though its example is a copy
+        return False
     is_ours = fx.package_of(node) == "ceiling_scout"  # our kernels take any strides
     is_known = is_ours or (name and not any(word in name for word in _READS_THE_LAYOUT))
     return bool(is_known) and is_undisturbed(node, node.next)
