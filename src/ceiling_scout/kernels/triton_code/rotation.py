@@ -22,6 +22,8 @@ def _rotate_tile(
         column = tl.arange(0, triton.next_power_of_2(2 * HALF))[None, None, :]
         turns = column < 2 * HALF
         partner = column + tl.where(column < HALF, HALF, -HALF)
+        RUN: tl.constexpr = HALF & -HALF  # Triton 3.8 cannot tell by itself, and would load value by value
+        partner = tl.max_contiguous(tl.multiple_of(partner, [1, 1, RUN]), [1, 1, RUN])
         x = tl.load(X + column, live & turns, eviction_policy=EVICT).to(tl.float32)
         other = tl.load(X + partner, live & turns, eviction_policy=EVICT).to(tl.float32)
         cos = tl.load(Cos + column, in_sequence & turns).to(tl.float32)
