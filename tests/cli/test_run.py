@@ -131,6 +131,7 @@ def test_two_ranks_under_torchrun_give_one_report(script):
             model(x).sum().backward()
             optimizer.step()
         torch.distributed.destroy_process_group()
+        time.sleep(0.5)  # gloo aborts if Python exits while its thread is still freeing tensors
     """)
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
     rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]

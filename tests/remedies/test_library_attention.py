@@ -199,7 +199,8 @@ def test_a_transformers_model_with_eager_attention():
 )
 def test_models_that_only_write_attention_out(family, options):
     sizes = {"vocab_size": VOCABULARY, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
-    model = randomized(T.AutoModel.from_config(getattr(T, f"{family}Config")(**sizes, **options)), torch.float32)
+    config = getattr(T, f"{family}Config")(**sizes, **options)
+    model = randomized(T.AutoModel.from_config(config, attn_implementation="eager"), torch.float32)
     forward, _ = remedied(model.eval(), ["library-attention"])
     ids = tokens()
     for mask in (padding_mask(), padding_mask().flip(1)):
