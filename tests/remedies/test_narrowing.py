@@ -137,3 +137,13 @@ def test_the_search_takes_neither_unless_allowed():
     model, x = Block().eval(), rows()
     plan = cs.optimize(model, torch.no_grad()(lambda: model(x)), budget_s=1, quiet=True)
     assert not {"int4", "fp8"} & {remedy.name for remedy in plan.remedies}
+
+
+@torch.no_grad()
+def test_int4_keeps_to_its_limit_once_the_length_varies():
+    model = Block()
+    exact = copy.deepcopy(model)
+    remedied(model, ["int4"])
+    for count, is_rounded in [(4, True), (7, True), (300, False), (256, True), (257, False)]:
+        x = rows(count)
+        assert (relative_error(model(x), exact(x)) > ROUNDING) == is_rounded

@@ -8,6 +8,7 @@ from typing import ClassVar
 
 import torch
 from torch import Tensor
+from torch._guards import TracingContext
 from torch.fx import GraphModule, Node
 
 from ceiling_scout.kernels import fp8_linear, int4_linear, quantize_weight
@@ -25,7 +26,7 @@ _KERNELS: dict[str, Callable[..., Tensor]] = {"int4": int4_linear, FP8_BLOCKS: f
 
 class NarrowWeights(Remedy):
     format: ClassVar[str]
-    most_tokens: ClassVar[float] = math.inf
+    most_tokens: ClassVar[int | None] = None
     is_supported: ClassVar[Callable[[Tensor], bool]]
 
     def __init__(self, model: torch.nn.Module) -> None:
@@ -55,10 +56,16 @@ class NarrowWeights(Remedy):
             and type(weight) in (Tensor, torch.nn.Parameter)
             and weight.numel() >= _FEWEST_WEIGHTS
             and _layer_shape(product) not in tables
-            and math.prod(map(usual, fx.example(node).shape[:-1])) <= self.most_tokens
+            and self._has_few_tokens(node)
             and type(self).is_supported(fx.example(node))
             and all(is_undisturbed(user, user.next) for user in product.weight.users)
         )
+
+    def _has_few_tokens(self, node: Node) -> bool:
+        """Comparing sizes that vary adds a guard, so a longer call is traced anew. A search's trials can add none."""
+        sizes = fx.example(node).shape[:-1]
+        tokens = math.prod(sizes if TracingContext.try_get() else map(usual, sizes))
+        return self.most_tokens is None or bool(tokens <= self.most_tokens)
 
     def change(self) -> str | None:
         count = len(self._narrowed)
