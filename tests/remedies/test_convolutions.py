@@ -83,6 +83,7 @@ def test_every_route_gives_the_same_values(size, adds):
     arguments = (x, weight, bias, residual if adds else None, geometry)
     errors = [(route(*arguments) - exact).norm() for route in routes(*arguments)]
     assert max(errors) <= 2 * errors[0] < 0.02 * exact.norm()
+    assert not any(route(*arguments)._is_view() for route in routes(*arguments))  # autograd may have to write to it
 
 
 def test_a_view_still_writes_to_its_image_after_a_graph_break():

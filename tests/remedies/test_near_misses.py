@@ -140,6 +140,12 @@ def frozen_rotation_written_later(self, x):
     return [y.add_(self.first.bias) for y in both]
 
 
+def frozen_norm_of_heads_written_later(self, x):
+    with torch.no_grad():
+        y = (x := x.transpose(1, 2)) * (x.square().mean(-1, keepdim=True) + 1e-6).rsqrt()
+    return y.add_(self.first.bias)
+
+
 def left_padded(self, x):
     return ((x @ x.flip(0).mT).masked_fill(PADDING, -1e9) / 16).masked_fill(FUTURE, -math.inf).softmax(-1) @ x
 
@@ -198,6 +204,7 @@ def outcome(forward, model, x, trains):
         ("fused-norm", zeros_and_a_tiny_eps, False),
         ("fused-norm", normed_then_written, True),
         ("fused-norm", frozen_sum, True),
+        ("fused-norm", frozen_norm_of_heads_written_later, True),
         ("merged-projections", weight_named_first, True),
         ("merged-projections", input_written_out_of_sight, False),
         ("merged-projections", flattened_after_idle_dropout, False),

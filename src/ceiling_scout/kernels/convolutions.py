@@ -34,7 +34,7 @@ def _as_gemm(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | 
     assert bias is not None
     pixels = x.permute(0, 2, 3, 1)
     rows = torch._addmm_activation(bias, pixels.flatten(0, 2), weight.flatten(1).t())
-    return rows.view(*pixels.shape[:3], -1).permute(0, 3, 1, 2)
+    return rows.view(*pixels.shape[:3], -1).permute(0, 3, 1, 2).detach()  # autograd refuses writes to such a view
 
 
 def routes(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, geometry: Geometry) -> list[Route]:

@@ -10,7 +10,11 @@ from ceiling_scout.kernels.norms import WIDEST_ROW, fused_norm, fused_norm_over
 from ceiling_scout.remedies.kernel_remedy import KernelRemedy
 from ceiling_scout.remedies.matching.nodes import call, example, is_spent, remove
 from ceiling_scout.remedies.matching.norms import NormSite, find_norms
-from ceiling_scout.remedies.matching.placing import can_keep_for_backward, order_of_rows
+from ceiling_scout.remedies.matching.placing import can_keep_for_backward, order_of_rows, writable
+
+
+def moved_back(y: torch.Tensor, order: list[int]) -> torch.Tensor:
+    return writable(y.permute([order.index(dim) for dim in range(y.ndim)]))
 
 
 class FusedNorm(KernelRemedy):
@@ -52,7 +56,7 @@ def _replace(site: NormSite) -> None:
             result = graph.call_function(operator.getitem, (fused, index))
             if order:
                 result.meta["example_value"] = example(end).permute(order)
-                result = graph.call_function(torch.permute, (result, [order.index(dim) for dim in sorted(order)]))
+                result = graph.call_function(moved_back, (result, order))
             replaced.replace_all_uses_with(result, propagate_meta=True)
     remove([site.input, *site.nodes] if site.addends else site.nodes)
 
