@@ -23,7 +23,8 @@ def test_new_inputs_and_sizes_give_outputs_that_last():
     assert forward.remedies[0].change()
 
 
-def test_a_head_that_sits_out_gets_no_gradient():
+@pytest.mark.parametrize("turns", [[[0], [1]] * 3, [[0, 1]] * 4 + [[0], [1]]], ids=["from the start", "once captured"])
+def test_a_head_that_sits_out_gets_no_gradient(turns):
     class TwoHeads(torch.nn.Module):
         def __init__(self):
             super().__init__()
@@ -35,10 +36,12 @@ def test_a_head_that_sits_out_gets_no_gradient():
 
     model, x = TwoHeads().to(DEVICE), small_net()[1]
     remedied(model, ["cuda-graph"])
-    for turn in range(6):
+    for used in turns:
         model.zero_grad()
-        model(x)[turn % 2].sum().backward()
-        assert [head.bias.grad is not None for head in model.heads] == [turn % 2 == 0, turn % 2 == 1]
+        outputs = model(x)
+        sum(outputs[index].sum() for index in used).backward()
+        assert [head.bias.grad is not None for head in model.heads] == [0 in used, 1 in used]
+        assert all(parameter.grad is not None for parameter in model.net.parameters())
 
 
 def test_a_replay_follows_changed_and_moved_weights():
@@ -100,6 +103,35 @@ def test_what_a_replay_cannot_repeat_is_not_captured(hazard):
         outputs = [model(x) for _ in range(5)]
         torch.testing.assert_close(outputs[-1], model.net(x if hazard == "write" else x + 1))
     assert forward.remedies[0].change() is None and x.max() == (5 if hazard == "write" else 0)
+
+
+@pytest.mark.parametrize("effect", ["write through data", "statistics", "new data", "grad mode"])
+def test_effects_that_no_version_counter_shows_happen_on_every_call(effect):
+    class Effect(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net, self.plain = small_net()[0], torch.ones(2, 32, device=DEVICE)
+
+        def forward(self, x):
+            if effect == "write through data":
+                self.plain.data.add_(x[:2])
+            elif effect == "statistics":
+                x = torch.nn.functional.batch_norm(x, self.plain[0], self.plain[1], training=True)
+            elif effect == "new data":
+                self.net[1].weight.data = self.net[1].weight.data * 0.9
+            x = self.net(x)
+            torch.set_grad_enabled(effect != "grad mode")
+            return x
+
+    model, x = Effect(), small_net()[1]
+    eager, found = copy.deepcopy(model), []
+    remedied(model, ["cuda-graph"])
+    for each in (model, eager):
+        for _ in range(5):
+            with torch.enable_grad():
+                each(x).backward(x)
+        found.append([each.plain, each.state_dict(), each.net[1].weight.grad])
+    torch.testing.assert_close(*found)
 
 
 @pytest.mark.gpu

@@ -85,6 +85,7 @@ class TrainingReplay(Replay):
         ):
             leaves = [self.inputs[index] for index in self.trained]
             self.grads = torch.autograd.grad([outputs[i] for i in seeded], leaves, self.seeds, allow_unused=True)
+        self.reached = {index: _leaves_behind(outputs[index]) for index in seeded}
         self.differentiable = [isinstance(output, Tensor) and output.requires_grad for output in outputs]
         self.outputs = [output.detach() if isinstance(output, Tensor) else output for output in outputs]
         self.awaiting_backward: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -122,7 +123,23 @@ class _Replayed(torch.autograd.Function):
             seed = seeds[index]
             target.zero_() if seed is None else target.copy_(seed)
         replay.backward_graph.replay()
-        return None, None, *(None if grad is None else grad.clone() for grad in replay.grads)
+        grads: Sequence[Tensor | None] = replay.grads
+        if any(seeds[index] is None for index in replay.seeded):  # zeros would let an optimizer go on moving a head
+            reached = {leaf for index in replay.seeded if seeds[index] is not None for leaf in replay.reached[index]}
+            pairs = zip(replay.trained, grads, strict=True)
+            grads = [grad if id(replay.inputs[index]) in reached else None for index, grad in pairs]
+        return None, None, *(None if grad is None else grad.clone() for grad in grads)
+
+
+def _leaves_behind(output: Tensor) -> set[int]:
+    """The ids of the tensors that a backward pass from this output gives a gradient."""
+    seen: set[Any] = set()
+    waiting = [output.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += (earlier for earlier, _ in node.next_functions)
+    return {id(node.variable) for node in seen if hasattr(node, "variable")}
 
 
 @contextmanager

@@ -9,10 +9,10 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from ceiling_scout.remedies.checkpoints import checkpoints_in
-from ceiling_scout.remedies.matching.nodes import example
+from ceiling_scout.remedies.matching.nodes import called, example, share_memory
 from ceiling_scout.remedies.remedy import Remedy, Runnable, model_device
 from ceiling_scout.remedies.replays import (
     DECODE_STEP,
@@ -65,13 +65,24 @@ def _can_capture(graph: GraphModule, fixed: list[bool], device: torch.device) ->
     inputs = [example(node) for node in nodes if node.op == "placeholder"]
     copied = tensors_in([value for value, stays in zip(inputs, fixed, strict=True) if not stays])
     tensors = tensors_in([example(node) for node in nodes])
+    # `.data` counts its writes apart from its tensor's, and nothing counts those to running statistics.
+    written = [tensor for tensor in tensors if not tensor.is_inference() and tensor._version]
+    written += [example(each) for node in filter(_updates_statistics, nodes) for each in node.all_input_nodes[1:]]
     return (
         len(tensors) - len(tensors_in(inputs)) >= FEWEST_OPS
         and all(tensor.device == device for tensor in tensors)
         and not any(not tensor.is_inference() and tensor._version for tensor in copied)  # a write would hit our copy
+        and not any(share_memory(written, tensor) for tensor in copied)
         and not any("c10d" in str(node.target) for node in nodes)
         and not checkpoints_in(graph)  # they rewind the random state, which a capture forbids
     )
+
+
+def _updates_statistics(node: Node) -> bool:
+    if called(node) not in ("batch_norm", "instance_norm"):
+        return False
+    switch, default = ("training", False) if called(node) == "batch_norm" else ("use_input_stats", True)
+    return bool(node.args[5] if len(node.args) > 5 else node.kwargs.get(switch, default))
 
 
 class GraphRunner:
@@ -113,11 +124,13 @@ class GraphRunner:
         self._plain_calls[key] = self._plain_calls.get(key, 0) + 1
         if self._plain_calls[key] != PLAIN_CALLS:
             return self._note_gradients(self._run(*args))
+        before = _host_state(args)
         with watching_for_syncs() as syncs:
             outputs = self._run(*args)
         results = [tensor.untyped_storage().data_ptr() for tensor in tensors_in(outputs)]
         given = {tensor.untyped_storage().data_ptr() for tensor in tensors_in(args)}
-        if syncs or len(set(results) - given) < len(results):  # copies of outputs would no longer be views
+        has_views = len(set(results) - given) < len(results)  # copies of outputs would no longer be views
+        if syncs or has_views or _host_state(args) != before:
             self._captures_left = 0
         return self._note_gradients(outputs)
 
@@ -147,6 +160,11 @@ class GraphRunner:
             self._captures_left = 0
             warnings.warn(f"Running without a CUDA graph, as capture failed: {describe_failure(error)}", stacklevel=2)
         return self.replays.get(key)
+
+
+def _host_state(args: Sequence[Any]) -> tuple[bool, list[int]]:
+    """What `set_grad_enabled(...)` and `weight.data = ...` change, with no kernel for a replay to repeat."""
+    return torch.is_grad_enabled(), [tensor.data_ptr() for tensor in tensors_in(args)]
 
 
 REMEDY = CudaGraph
