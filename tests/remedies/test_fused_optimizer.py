@@ -4,6 +4,7 @@ import copy
 import pickle
 from contextlib import nullcontext
 
+import numpy as np
 import pytest
 import torch
 from small_models import DEVICE
@@ -105,6 +106,17 @@ def test_sparse_gradients_are_left_to_torch():
     model(torch.arange(8, device=DEVICE)).sum().backward()
     optimizer.step()
     torch.testing.assert_close(model.weight, before - 1)
+
+
+@pytest.mark.parametrize(("dtype", "rate"), [(torch.float16, 0.5), (torch.float32, np.array(0.5))])
+def test_a_group_added_later_that_the_fused_kernel_cannot_take(dtype, rate):
+    model, _ = linear_job()
+    optimizer, added = optim.SGD(model.parameters(), 0.1), nn.Parameter(torch.ones(64, dtype=dtype))
+    install(model, fused(model, optimizer))
+    optimizer.add_param_group({"params": [added], "lr": rate})
+    added.sum().backward()
+    optimizer.step()
+    assert (added == 0.5).all()
 
 
 def obstacle(model, optimizer):

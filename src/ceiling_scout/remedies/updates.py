@@ -8,6 +8,7 @@ import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from numbers import Real
 from typing import Any
 
 import torch
@@ -47,7 +48,8 @@ def plain_class(optimizer: Optimizer) -> type[Optimizer] | None:
 
 def can_fuse(group: Group) -> bool:
     numbers = (group["lr"], group["weight_decay"], *group.get("betas", ()))
-    return not any(map(group.get, ("fused", "capturable", "differentiable"))) and not any(map(torch.is_tensor, numbers))
+    are_plain = all(isinstance(number, Real) for number in numbers)  # no tensors or arrays
+    return are_plain and not any(map(group.get, ("fused", "capturable", "differentiable")))
 
 
 @contextmanager
@@ -89,7 +91,8 @@ def _update_and_strike_out(cls: type[Optimizer], group: Group, lists: list[list[
     left = []
     for index, entry in enumerate(zip(*lists, strict=True)):
         row = entry[:-1] if counts_steps else entry
-        if _are_alike(row):
+        # On the CPU, torch's fused SGD leaves most 16-bit weights as they were.
+        if _are_alike(row) and not (cls is SGD and row[0].is_cpu and row[0].element_size() == 2):
             batches[row[0].device, row[0].dtype, entry[-1].item() + 1 if counts_steps else 0].append(row)
             counters += entry[len(row) :]
         else:
