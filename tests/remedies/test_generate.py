@@ -185,6 +185,16 @@ def test_other_decoders_with_our_kernels(build):
     assert model.generate.step.replay and all(remedy.change() for remedy in model.forward.remedies)
 
 
+def test_alibi_is_as_long_as_the_buffers_though_generate_drops_the_mask():
+    config = T.FalconConfig(
+        vocab_size=VOCABULARY, hidden_size=64, num_hidden_layers=1, num_attention_heads=2, alibi=True
+    )
+    model, eager, _ = pair(randomized(T.FalconForCausalLM(config), torch.float32))
+    for length in (7, 3):
+        assert_same(model, eager, tokens(2, length), pad_token_id=0)
+    assert model.generate.step.replay
+
+
 def test_a_llama_layer_takes_few_kernels():
     model, _, _ = pair(decoder(dtype=torch.float16, use_cache=True, num_hidden_layers=1), [*KERNELS, "rotary"])
     model.generate(tokens(1, 4), max_new_tokens=2, min_new_tokens=2)

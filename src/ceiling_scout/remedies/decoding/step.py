@@ -1,5 +1,6 @@
 """One token's step. The first of each `generate` goes through Dynamo's guards; the rest only replay what it ran."""
 
+import inspect
 import warnings
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -51,6 +52,9 @@ class DecodeStep:
                 for name, value in inputs.items()
                 if isinstance(value, Tensor)
             }
+            # Later versions of `generate` drop a mask that hides nothing, but ALiBi takes its length from it.
+            if MASK not in self._inputs and MASK in inspect.signature(model.forward).parameters:
+                self._inputs[MASK] = inputs["input_ids"].new_zeros((len(inputs["input_ids"]), buffers.capacity))
         self.replay: InferenceReplay | None = None
         self.replayed_output: type | None = None  # its class, once the guards have passed in this `generate`
         self._can_capture = buffers.position.device.type in CAPTURED_ON
@@ -60,7 +64,8 @@ class DecodeStep:
 
     def __call__(self, forward: Runnable, inputs: dict[str, Any], length: int) -> Any:
         for name, buffer in self._inputs.items():
-            (buffer.narrow(1, 0, length + 1) if name == MASK else buffer).copy_(inputs[name])
+            part = buffer.narrow(1, 0, length + 1) if name == MASK else buffer
+            part.fill_(1) if inputs.get(name) is None else part.copy_(inputs[name])
         self.buffers.position.fill_(length)
         if self.replay and self.replayed_output:
             return self.replayed_output(logits=tensors_in(self.replay(()))[0], **{CACHE: inputs[CACHE]})
