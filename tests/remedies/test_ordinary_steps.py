@@ -1,6 +1,7 @@
 """Steps as people write them can all be given a reference run, and are left as they were."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -158,6 +159,37 @@ class Carrying(nn.Module):
         self.state = y.detach()
         self.seen.append(len(x))
         return y
+
+
+FEATURES = []
+
+
+def test_what_hooks_collect_is_restored():
+    class Collector:
+        def __init__(self):
+            self.by_layer = {"first": []}
+
+        def __call__(self, module, inputs, output):
+            self.by_layer["first"].append(output.detach())
+
+    def count(*_):
+        nonlocal updates
+        updates += 1
+
+    def step():
+        model(x).sum().backward()
+        optimizer.step()
+
+    model, x, collector, norms, seen, updates = net(), torch.randn(4, 16, device=DEVICE), Collector(), [], [], 0
+    optimizer = torch.optim.SGD(model.parameters())
+    optimizer.register_step_post_hook(count)
+    model[0].register_forward_hook(collector)
+    model[0].weight.register_hook(lambda grad: norms.append(grad.norm()))
+    model[1].register_forward_hook(lambda _, __, output: FEATURES.append(output.detach()))
+    model[1].register_forward_pre_hook(functools.partial(lambda into, *_: into.append(1), seen))
+    step()
+    cs.optimize(model, step, optimizer, budget_s=0.001, quiet=True)
+    assert [*map(len, (collector.by_layer["first"], norms, FEATURES, seen)), updates] == [1] * 5
 
 
 def test_attributes_of_modules_are_restored():

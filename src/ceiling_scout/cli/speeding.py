@@ -1,6 +1,7 @@
 """`run --optimize` and `run --plan`. Whatever goes wrong on our side, the script goes on as it was written."""
 
 import os
+import shlex
 import sys
 import warnings
 from collections.abc import Callable
@@ -44,7 +45,10 @@ class Speeding:
                 "Find the plan with --nproc-per-node 1, and then give it to every rank with --plan."
             )
         shown = out.relative_to(Path.cwd()) if out.is_relative_to(Path.cwd()) else out
-        next_command = f"ceiling-scout run --plan {shown} {'-m ' * self.script.is_module}{self.script.target}"
+        # The arguments themselves may hold a token.
+        script = (
+            "-m " * self.script.is_module + shlex.quote(self.script.target) + " YOUR_ARGS" * bool(self.script.arguments)
+        )
 
         def tune(found: "Tunable") -> None:
             progress(f"Optimizing the script's {type(found.model).__name__}. It then goes on where it stopped.")
@@ -56,7 +60,8 @@ class Speeding:
             if self.as_json:
                 self.stdout.write(stored.to_json(plan))
             else:
-                print_plan(plan, next_command=next_command, file=self.stdout)
+                option = f"--plan {shlex.quote(str(shown))} " if plan.remedies else ""
+                print_plan(plan, next_command=f"ceiling-scout run {option}{script}", file=self.stdout)
             self.stdout.flush()
             if exit_after:
                 sys.exit(0)
@@ -97,7 +102,8 @@ class Speeding:
             entries = Entries(enter, self._fail)
             entries.patches.callback(passed_over.clear)
 
-        return self._run(watch, f"The script called no {record.model.name} that {path} fits. Run it with --optimize.")
+        fitting = f"trained no {record.model.name}" if needs_optimizer else f"called no {record.model.name}"
+        return self._run(watch, f"The script {fitting} that {path} fits. Run it with --optimize.")
 
     def _apply(self, model: "torch.nn.Module", record: PlanRecord, optimizer: "torch.optim.Optimizer | None") -> None:
         try:

@@ -10,11 +10,10 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 
-class Attributes:
-    """An object's attributes, and the entries of those that are lists, sets or dicts, as a module's buffers are."""
+class Contents:
+    """The entries of some lists, sets and dicts."""
 
-    def __init__(self, owner: object) -> None:
-        containers = [vars(owner), *(each for each in vars(owner).values() if isinstance(each, list | set | dict))]
+    def __init__(self, containers: Iterable[Any]) -> None:
         self._contents = [(each, dict(each) if isinstance(each, dict) else copy.copy(each)) for each in containers]
 
     def restore(self) -> None:
@@ -22,6 +21,13 @@ class Attributes:
             if _identities(container) != _identities(saved):
                 container.clear()
                 container.extend(saved) if isinstance(container, list) else container.update(saved)
+
+
+class Attributes(Contents):
+    """An object's attributes, and the entries of those that are lists, sets or dicts, as a module's buffers are."""
+
+    def __init__(self, owner: object) -> None:
+        super().__init__([vars(owner), *(each for each in vars(owner).values() if isinstance(each, list | set | dict))])
 
 
 def holders_of_tensors(value: Any, depth: int = 6) -> list[object]:

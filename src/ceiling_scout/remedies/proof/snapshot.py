@@ -17,6 +17,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils._pytree import tree_map
 
+from ceiling_scout.remedies.proof.hooks import Collected, hooks_on
 from ceiling_scout.remedies.proof.side_effects import Attributes, Writes, holders_of_tensors
 from ceiling_scout.support.living import living
 
@@ -58,6 +59,7 @@ class Snapshot:
         self._modules: dict[torch.nn.Module, Attributes] = {}
         self._warm: dict[torch.nn.Module, Attributes] = {}
         self._arguments: dict[int, Attributes] = {}
+        self._collected: dict[int, Collected] = {}  # by the id of the hook
         self._writes = Writes()
         self._tensors: list[SavedTensor] = []
         self._grads: dict[Tensor, SavedTensor | None] = {}
@@ -70,6 +72,7 @@ class Snapshot:
     def add_module(self, root: torch.nn.Module) -> None:
         for module in (module for module in root.modules() if module not in self._modules):
             self._modules[module] = Attributes(module)
+            self._add_hooks(module)
             self._writes.pass_over(*module.buffers(recurse=False))
             self._tensors += [SavedTensor(buffer) for buffer in module.buffers(recurse=False)]
             for _, parameter in module.named_parameters(recurse=False):  # some models override `parameters`
@@ -78,8 +81,13 @@ class Snapshot:
     def _add_parameter(self, parameter: Tensor) -> None:
         if parameter not in self._grads:
             self._tensors.append(SavedTensor(parameter))
+            self._add_hooks(parameter)
             self._writes.pass_over(parameter)
             self._grads[parameter] = None if parameter.grad is None else SavedTensor(parameter.grad)
+
+    def _add_hooks(self, owner: object) -> None:
+        for hook in (hook for hook in hooks_on(owner) if id(hook) not in self._collected):
+            self._collected[id(hook)] = Collected(hook)
 
     def add_optimizer(self, optimizer: Optimizer) -> None:
         """With the learning-rate schedulers that step beside it."""
@@ -91,6 +99,7 @@ class Snapshot:
         state = {parameter: _saved(values) for parameter, values in optimizer.state.items()}
         groups = [_saved({key: group[key] for key in group if key != "params"}) for group in optimizer.param_groups]
         self._optimizers[optimizer] = (state, groups)
+        self._add_hooks(optimizer)
         for scheduler in living(LRScheduler):
             if getattr(scheduler, "optimizer", None) is optimizer:
                 self._companions.append((scheduler, _attributes(scheduler)))
@@ -115,6 +124,8 @@ class Snapshot:
         self.restore()
 
     def restore(self) -> None:
+        for collected in reversed(self._collected.values()):  # of two that share a list, the earlier saw it unchanged
+            collected.restore()
         for attributes in (*(self._modules | self._warm).values(), *self._arguments.values()):
             attributes.restore()
         for saved in self._tensors:
