@@ -196,6 +196,15 @@ def test_of_a_trainers_checkpoint_only_the_model_is_read(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_checkpoints_moments_are_not_taken_for_weights(tmp_path):
+    optimizer = torch.optim.AdamW((model := torch.nn.Linear(4, 4)).parameters())
+    model(torch.ones(4)).sum().backward()
+    optimizer.step()
+    torch.save({"model": model.state_dict(), "opt": optimizer.state_dict()}, tmp_path / "m.pt")
+    assert list(scanned(tmp_path / "m.pt")) == ["model.weight"]
+    assert list(scanned(tmp_path / "m.pt", only="_sq")) == ["opt.state.0.exp_avg_sq"]
+
+
 def test_torchscript_is_refused_with_the_way_out(tmp_path):
     torch.jit.script(torch.nn.Linear(4, 4)).save(tmp_path / "m.pt")
     with pytest.raises(ScoutError, match="state_dict"):

@@ -2,6 +2,7 @@
 
 import fnmatch
 import math
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -20,6 +21,7 @@ from ceiling_scout.support.errors import ScoutError
 from ceiling_scout.support.text import did_you_mean
 
 MOST_VALUES = 2**34  # in one tensor
+_OPTIMIZER_STATE = re.compile(r"(^|\.)state\..*\.(exp_avg|(max_)?exp_avg_sq|momentum_buffer|square_avg)$")
 _BAND_VALUES = 2**18
 
 
@@ -42,8 +44,14 @@ def scan_files(
         matrices = _with_masks([tensor for tensor in tensors if _is_matrix(tensor.shape)])
         if only is not None:
             matrices = _matching(matrices, only)
+        moments = {tensor.name for tensor, _ in matrices if only is None and _OPTIMIZER_STATE.search(tensor.name)}
+        matrices = [pair for pair in matrices if pair[0].name not in moments]
         unread = Counter(tensor.dtype for tensor, _ in matrices if tensor.dtype not in READABLE)
         notes = [f"Matrices of type {dtype} cannot be read: {count:,} left out." for dtype, count in unread.items()]
+        if moments:
+            notes.append(
+                f"Matrices of an optimizer's state are no weights: {len(moments):,} left out. --only scans them."
+            )
         matrices = [pair for pair in matrices if pair[0].dtype in READABLE]
         if not matrices:
             reason = " ".join(notes) or "Vectors and scalars are not scanned."
