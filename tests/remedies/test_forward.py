@@ -200,3 +200,12 @@ def test_a_model_that_is_let_go_of_is_freed(names, undone):
     assert weight() is None
     other, x = small_net()
     torch.testing.assert_close(torch._dynamo.run(other.forward)(x), other(x))  # it meets what the first left cached
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_torchscript_is_told_to_take_a_copy():
+    model, x = small_net()
+    remedied(model, ["fused-norm"])
+    with pytest.raises(AttributeError, match="deepcopy"):
+        torch.jit.script(model)
+    torch.testing.assert_close(torch.jit.script(copy.deepcopy(model))(x), model(x), atol=1e-4, rtol=1e-4)

@@ -8,7 +8,7 @@ import inspect
 import operator
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -65,6 +65,11 @@ class RemediedForward:
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or pickle of the model gets the plain `forward`; this one would run the first model's weights."""
         return operator.itemgetter(0), ((self.original,),)
+
+    @property
+    def __globals__(self) -> NoReturn:
+        """The first thing that torch.jit.script asks for. It takes nothing but a real function."""
+        raise AttributeError("A model that runs a plan cannot be scripted. Script copy.deepcopy(model) instead.")
 
     @property
     def traced_anything(self) -> bool:
