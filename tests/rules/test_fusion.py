@@ -178,6 +178,15 @@ def test_a_kernel_that_saves_too_little_alone_stays_with_the_compiler():
     assert (finding.title, len(finding.ops)) == ("Compile the memory-bound chains", 5)
 
 
+@pytest.mark.parametrize(("module", "advice"), [("mlp", "compile(model.forward)"), (None, "compile(function)")])
+def test_a_chain_outside_the_layers_is_compiled_by_itself(module, advice):
+    ops = [*chain(), op("mystery", None, 1)]
+    for made, *_ in ops:
+        made.module = "head" if made is ops[-1][0] else module
+    (finding,) = judged(*ops, has_flow=True).findings
+    assert advice in finding.fix
+
+
 def message_passing(*options, scatter="index_add_", **fields):
     edges, index = bf16(2**22, 128), Tensor((2**22,), "int64")
     return judged(

@@ -64,6 +64,7 @@ def test_a_live_run_takes_its_idle_time_from_the_clock():
     assert finding.saves_us == approx(1000, rel=0.01)
     assert "profiler" not in finding.why
     assert (live(210).totals.step_us, live(210).findings) == (210, [])
+    assert [any("read high" in note for note in live(us).notes) for us in (210, 100)] == [False, True]
 
 
 def test_gaps_between_kernels_that_were_already_queued_are_not_the_hosts():

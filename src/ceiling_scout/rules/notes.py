@@ -81,6 +81,11 @@ def _uneven_steps(evidence: Evidence) -> Iterator[str]:
     mean_us = (timeline.window[1] - timeline.window[0]) / timeline.steps
     if timeline.clock == "marked" and mean_us > UNEVEN * (timeline.step_us or 0):
         yield f"A few slow steps raise the mean to {duration(mean_us)}. The step is the median; savings are means."
+    if timeline.clock == "timed" and timeline.step_busy_us > UNEVEN * (timeline.step_us or 0):
+        yield (
+            f"Ops took {duration(timeline.step_busy_us)} a step while they were recorded, more than the whole step "
+            "took afterwards. So their times and savings read high. Run it again, on a quiet machine."
+        )
 
 
 def _stalls(evidence: Evidence) -> Iterator[str]:

@@ -54,7 +54,7 @@ def detect(evidence: Evidence) -> Iterator[Claim]:
             title=_TITLES[subject],
             why=f"{chains}{inferred} such as {_spelled(_weighed(example))}: {duration(now_us)}. "
             f"Fusion saves {share:.0%}{needed}.",
-            fix=_our_fix(use, example) if use else _library_fix(subject, example),
+            fix=_our_fix(use, example) if use else _library_fix(subject, example, evidence),
             verdict=verdict,
             device_us=device_savings(chosen),
             kernel=f"{PACKAGE}.{use.kernel}" if use else None,
@@ -132,9 +132,19 @@ def _compiled_share(planned: Planned) -> float:
     return max(0.0, planned.fusion.now_us - planned.fusion.library_us) / planned.saves_us
 
 
-def _library_fix(subject: str, example: Planned) -> str:
+def _lies_in_no_layer(planned: Planned, evidence: Evidence) -> bool:
+    in_a_layer = any(op.module for row in planned.fusion.rows for op in row.ops)
+    return not in_a_layer and any(op.module for op in evidence.workload.ops)
+
+
+def _library_fix(subject: str, example: Planned, evidence: Evidence) -> str:
     fusion, names = example.fusion, [row.name for row in example.fusion.rows]
     in_cublas = f"y = torch._addmm_activation(bias, x, weight.T, use_gelu={'gelu' in names})"
+    if subject == "chain" and _lies_in_no_layer(example, evidence):
+        return (
+            "This chain is in none of the model's layers, and cs.optimize reaches only its forward. "
+            "Compile the function that holds it:\nfunction = torch.compile(function)"
+        )
     if subject == "chain":
         return f"cs.optimize(model, step) compiles if that proves faster. By hand:\n{_COMPILE}"
     if example.verdict == "use-library":
