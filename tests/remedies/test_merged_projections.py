@@ -98,8 +98,9 @@ def test_a_norm_that_overwrites_its_input_gets_no_slice():
 def test_heads_on_frozen_features_each_have_their_own_backward():
     model = Pair(lambda f, g, x: (f(x).sum(), g(x).sum())).to(DEVICE)
     remedied(model, NAMES)
-    for loss in model(random(3, 5, 16)):
+    for done, loss in enumerate(model(random(3, 5, 16))):
         loss.backward()
+        assert [layer.weight.grad is not None for layer in (model.first, model.second)] == [True, done == 1]
 
 
 @torch.no_grad()

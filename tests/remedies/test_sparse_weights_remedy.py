@@ -101,8 +101,10 @@ def test_a_transposed_input_may_be_written_later():
     model = model_with(pattern(64))
     layer = prune.custom_from_mask(model[0], "weight", pattern(64) != 0)
     model.forward = lambda x: (x := x.transpose(0, 1) * 1).add_(layer(x)[..., :1])
-    remedied(model, ["sparse-weights"])
-    model(random(2, 9, INPUTS, dtype=torch.float16)).sum().backward()
+    forward, _ = remedied(model, ["sparse-weights"])
+    x = random(2, 9, INPUTS, dtype=torch.float16)
+    found, expected = (torch.autograd.grad(run(x).sum(), layer.weight_orig) for run in (model, forward.original))
+    torch.testing.assert_close(found, expected)
 
 
 class Regrowing(torch.nn.Linear):
