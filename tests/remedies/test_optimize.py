@@ -5,6 +5,7 @@ import json
 import random
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -177,7 +178,7 @@ def test_a_spent_budget_tries_nothing(stand_ins):
 def test_a_compile_that_outlasts_the_budget_is_cut_off(stand_ins, monkeypatch):
     class Slow(Inductor):
         def build(self, *args):
-            monkeypatch.setattr(search.Search, "_now_s", lambda self: time.monotonic() + 3600)
+            monkeypatch.setattr(search, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + 3600))
             return super().build(*args)
 
     monkeypatch.setitem(known_remedies(), Slow.name, Slow)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ceiling_scout.remedies.remedy import Runnable
+from ceiling_scout.support.ancestry import ancestors
 from ceiling_scout.support.garbage import collector_paused
 
 PLAIN_CALLS = 2  # of a shape before it is captured: they load kernels and tune, which a capture forbids
@@ -133,13 +134,7 @@ class _Replayed(torch.autograd.Function):
 
 def _leaves_behind(output: Tensor) -> set[int]:
     """The ids of the tensors that a backward pass from this output gives a gradient."""
-    seen: set[Any] = set()
-    waiting = [output.grad_fn]
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen.add(node)
-            waiting += (earlier for earlier, _ in node.next_functions)
-    return {id(node.variable) for node in seen if hasattr(node, "variable")}
+    return {id(node.variable) for node in ancestors(output.grad_fn) if hasattr(node, "variable")}
 
 
 @contextmanager

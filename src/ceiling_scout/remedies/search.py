@@ -173,7 +173,7 @@ class Search:
         forward = RemediedForward(self.model, recipe, strict=True, optimizer=self.optimizer, tracer=tracer)
         self._forwards.append(forward)
         try:
-            with compiling_until(lambda: compiles and self._now_s() + self._reserve_s > self.deadline_s):
+            with compiling_until(lambda: compiles and self._is_late()):
                 self._trials.warm_up(forward)
                 if forward.needs_tracing and not forward.traced_anything:
                     raise Rejected("Dynamo could trace no part of the model")
@@ -206,6 +206,11 @@ class Search:
 
     def _active(self) -> list[str]:
         return [remedy.name for remedy in self._best.remedies if remedy.change()] if self._best else []
+
+    def _is_late(self) -> bool:
+        """Asked for each node that a compiler visits, so the plain clock, which is never behind ours, goes first."""
+        latest_s = self.deadline_s - self._reserve_s
+        return time.monotonic() > latest_s and self._now_s() > latest_s
 
     def _now_s(self) -> float:
         """The clock stands still for one-time builds."""

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import math
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -57,7 +56,7 @@ def from_function(target: str) -> Subject:
 
 
 def from_config(
-    config: Any, name: str, config_notes: list[str], request: Request, split_over: int = 1, card_bytes: float = math.inf
+    config: Any, name: str, config_notes: list[str], request: Request, split_over: int, card_bytes: float
 ) -> Subject:
     """`card_bytes` is the memory of the largest card that will be asked about."""
     from ceiling_scout.capture.predict import steps

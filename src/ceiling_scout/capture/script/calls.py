@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
+from ceiling_scout.support.ancestry import ancestors
 from ceiling_scout.support.user_code import describe_failure
 
 Path = tuple[Any, ...]  # the keys that lead to a tensor within a nested result
@@ -33,7 +34,7 @@ class Call:
 
     def watch_gradients(self, output: Any, on_kept_graph: Callable[[], None]) -> None:
         outputs = {path: tensor for path, tensor in _tensors_in(output) if tensor.grad_fn is not None}
-        behind = {path: _ancestors(tensor) for path, tensor in outputs.items() if tensor.numel() == 1}
+        behind = {path: ancestors(tensor.grad_fn) for path, tensor in outputs.items() if tensor.numel() == 1}
         for path, tensor in outputs.items():
             # Logits get a gradient from the model's own loss, which a repeated backward pass would then add twice.
             losses = {loss for loss, nodes in behind.items() if tensor.grad_fn in nodes}
@@ -142,13 +143,3 @@ def _tensors_in(value: Any, path: Path = ()) -> Iterator[tuple[Path, Tensor]]:
 
 def _part(value: Any, key: Any) -> Any:
     return value[key] if isinstance(value, Mapping | list | tuple) else getattr(value, key)
-
-
-def _ancestors(tensor: Tensor) -> set[Any]:
-    found: set[Any] = set()
-    waiting: list[Any] = [tensor.grad_fn]
-    while waiting:
-        parents = {parent for parent, _ in waiting.pop().next_functions if parent is not None} - found
-        found |= parents
-        waiting += parents
-    return found

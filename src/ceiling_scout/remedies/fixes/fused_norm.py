@@ -10,11 +10,7 @@ from ceiling_scout.kernels.norms import WIDEST_ROW, fused_norm, fused_norm_over
 from ceiling_scout.remedies.kernel_remedy import KernelRemedy
 from ceiling_scout.remedies.matching.nodes import call, example, is_spent, remove
 from ceiling_scout.remedies.matching.norms import NormSite, find_norms
-from ceiling_scout.remedies.matching.placing import can_keep_for_backward, order_of_rows, writable
-
-
-def moved_back(y: torch.Tensor, order: list[int]) -> torch.Tensor:
-    return writable(y.permute([order.index(dim) for dim in range(y.ndim)]))
+from ceiling_scout.remedies.matching.placing import can_keep_for_backward, moved_back, order_of_rows
 
 
 class FusedNorm(KernelRemedy):

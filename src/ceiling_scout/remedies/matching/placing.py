@@ -116,7 +116,12 @@ def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
 def in_memory_order(x: Tensor, order: list[int]) -> Tensor:
     """By way of a flat view: `contiguous` keeps the strides of sizes of 1, from which later ops take their layout."""
     dense = x.permute(order).contiguous()
-    return writable(dense.view(-1).view(dense.shape).permute([order.index(dim) for dim in range(x.ndim)]))
+    return moved_back(dense.view(-1).view(dense.shape), order)
+
+
+def moved_back(x: Tensor, order: list[int]) -> Tensor:
+    """Undoes `permute(order)`."""
+    return writable(x.permute([order.index(dim) for dim in range(x.ndim)]))
 
 
 def writable(view: Tensor) -> Tensor:
