@@ -24,6 +24,7 @@ def notes_on(evidence: Evidence) -> list[str]:
         *_uneven_steps(evidence),
         *_stalls(evidence),
         *evidence.workload.notes,
+        *_partial_peak(evidence),
         *_in_cache(evidence),
         *_clock(evidence),
         *(row.cost.assumed for row in evidence.rows if row.cost and row.cost.assumed),
@@ -59,6 +60,12 @@ def _low_roofs(evidence: Evidence) -> Iterator[str]:
                 "If the machine was busy when its roofs were measured, `ceiling-scout ceilings` measures them again."
             )
             return
+
+
+def _partial_peak(evidence: Evidence) -> Iterator[str]:
+    workload = evidence.workload
+    if workload.peak_memory_bytes and (workload.on_cpu or not evidence.timeline.kernels):
+        yield "On a CPU, peak memory leaves out what was allocated before the recording, such as the weights."
 
 
 def _in_cache(evidence: Evidence) -> Iterator[str]:

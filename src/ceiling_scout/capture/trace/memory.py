@@ -9,7 +9,6 @@ from ceiling_scout.data.workload import MemoryHolder
 
 MOST_HOLDERS = 20
 EARLIER = "allocated before the recording (weights, optimizer state, inputs)"
-CPU_PEAK = "On a CPU, peak memory leaves out what was allocated before the recording, such as the weights."
 
 
 def peak_memory(allocations: list[Allocation], origins: Origins, on_gpu: bool) -> tuple[int | None, list[MemoryHolder]]:

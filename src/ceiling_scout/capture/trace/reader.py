@@ -10,7 +10,7 @@ from ceiling_scout.capture.trace.cpu import cpu_ops
 from ceiling_scout.capture.trace.events import EventStream
 from ceiling_scout.capture.trace.foreign import not_a_trace
 from ceiling_scout.capture.trace.lists import restore_lists
-from ceiling_scout.capture.trace.memory import CPU_PEAK, peak_memory
+from ceiling_scout.capture.trace.memory import peak_memory
 from ceiling_scout.capture.trace.notes import damage_notes, gap_notes
 from ceiling_scout.capture.trace.ops import OpMaker, device_ops, frame_around
 from ceiling_scout.capture.trace.schema import DeviceProperties
@@ -61,8 +61,6 @@ def _read(path: Path, cpu_as_device: bool) -> Workload:
     workload.notes = damage_notes(stream, timeline)
     if timeline.kernels or not stream.cut_off:  # kernels are written last, so the cut explains their absence
         workload.notes += gap_notes(workload, timeline, origins.recorded)
-    if workload.peak_memory_bytes and not on_gpu:
-        workload.notes.append(CPU_PEAK)
     if stream.cut_off:
         workload.steps = steps_before_the_cut(workload.steps, timeline.kernels)
     if restore_lists(workload.ops, timeline.threads, signatures):
