@@ -10,6 +10,7 @@ import torch
 from ceiling_scout.cutlass.emitting import emit
 from ceiling_scout.cutlass.problems import checked_problem, named_dtypes
 from ceiling_scout.cutlass.ranking import suggest
+from ceiling_scout.cutlass.source import cuda_source
 from ceiling_scout.cutlass.toolchain import headers
 from ceiling_scout.hardware.gpus import named_gpu
 from ceiling_scout.hardware.versions import installed_version
@@ -80,8 +81,19 @@ def test_without_nvcc_the_binding_says_so(tmp_path, monkeypatch):
         binding(best(), tmp_path).library()
 
 
+def test_a_swapped_split_k_kernel_stores_each_slices_transposed_sums():
+    source = cuda_source(config := best(shape=(1, 2048, 8192)))
+    assert f"Tile = cute::Shape<cute::Int<{config.tile[1]}>, cute::Int<16>," in source and "ptr_A = b;" in source
+    assert "{n, m, k / slices, slices}" in source and "float, ColumnMajor, 4," in source and "add_slices<<<" in source
+
+
+def test_only_a_width_between_the_usual_ones_asks_for_more_wgmma_shapes():
+    between, usual = (cuda_source(best(shape=(66 * 128, 4 * width, 4096))) for width in (176, 192))
+    assert between.index("#define CUTE_SM90_EXTENDED_MMA") < between.index("<cute/") and "#define" not in usual
+
+
 def test_dsl_source_is_refused_for_what_it_does_not_cover(tmp_path):
-    for config in (best("fp8"), best(gpu="A100"), best(shape=(256, 256, 65536))):
+    for config in (best("fp8"), best(gpu="A100"), best(shape=(256, 256, 65536)), best(shape=(1, 8192, 2048))):
         with pytest.raises(ScoutError, match="Use --emit"):
             emit(config, tmp_path, dsl=True)
     assert not list(tmp_path.iterdir())
@@ -113,6 +125,7 @@ def test_a_wrong_cutlass_path_is_named(tmp_path, monkeypatch):
     [
         ("A100", "fp16", (4096, 4096, 4096), "mma.sync.aligned.m16n8k16"),
         ("H100", "fp16xfp8", (256, 256, 65536), "wgmma.mma_async"),
+        ("H100", "bf16", (1, 2048, 8192), "wgmma.mma_async.sync.aligned.m64n16k16"),
         ("B200", "bf16", (4096, 4096, 4096), "tcgen05.mma"),
     ],
 )

@@ -36,11 +36,12 @@ def test_every_offer_keeps_to_the_limits_of_cutlass_and_the_card():
             stage = (m * element_bytes(dtypes.a) + n * element_bytes(dtypes.b)) * k // config.sms_a_tile
             assert 3 * stage <= config.stages * stage <= config.shared_bytes <= sm_limits(gpu).shared_bytes_a_block
             assert config.accumulator_registers <= 192
-            rows, columns = (n, m) if dtypes.a != dtypes.b else (m, n)
+            rows, columns = (n, m) if config.swapped else (m, n)
+            assert config.swapped or dtypes.a == dtypes.b
             assert rows % {"cooperative": 128, "2-sm": 128}.get(config.schedule, 64) == 0
             assert columns % 16 == 0 and columns <= 256
             assert config.cluster[0] % config.sms_a_tile == 0
-            assert not (config.schedule == "ping-pong" and config.stream_k)
+            assert not (config.stream_k and (config.schedule == "ping-pong" or config.split_k))
 
 
 @given(SIDES, SIDES, SIDES, st.sampled_from(CHOICES))
@@ -60,9 +61,53 @@ def test_waves_count_whole_clusters():
         assert each.waves == each.tiles / 132
 
 
-@pytest.mark.parametrize("gpu", ["A100", "H100", "B200"])
+@pytest.mark.parametrize("gpu", ["A100", "B200"])
 def test_few_tiles_and_a_long_k_get_stream_k(gpu):
     assert suggested(256, 256, 65536, gpu=gpu).ranked[0].config.stream_k
+
+
+def test_on_hopper_few_tiles_and_a_long_k_get_split_k_and_stream_k_is_still_tried():
+    best, *others = suggested(256, 256, 65536).ranked[:4]
+    assert best.config.split_k and best.slices > 1 and 0.9 < best.waves <= 1 and best.filled_share == 1
+    assert f"{best.slices} slices" in best.reasons[-1] and any(each.config.stream_k for each in others)
+
+
+@pytest.mark.parametrize("shape", [(8192, 8192, 8192), (64, 64, 256), (64, 64, 8 * 8191)])
+def test_split_k_is_not_ranked_with_many_tiles_or_no_equal_slices(shape):
+    assert not any(each.config.split_k for each in suggested(*shape).ranked)
+
+
+@given(SIDES, SIDES, SIDES)
+def test_slices_are_equal_and_aligned_and_fit_one_wave(m, n, k):
+    found = suggested(m, n, k)
+    for each in found.ranked:
+        assert (each.slices > 1) == each.config.split_k and found.padded.k % (8 * each.slices) == 0
+        assert each.waves <= 1 or not each.config.split_k
+
+
+def test_few_rows_are_swapped_onto_a_narrow_tile():
+    wide, long = (suggested(3, n, k).ranked[0].config for n, k in ((8192, 1024), (1024, 16384)))
+    assert wide.swapped and long.swapped and wide.tile[0] == long.tile[0] == 16 and long.split_k and not wide.split_k
+
+
+def test_a_width_between_the_usual_ones_fills_the_last_wave():
+    best = suggested(66 * 128, 4 * 176, 4096).ranked[0]
+    assert best.config.tile[:2] == (128, 176) and best.waves == 2
+
+
+def test_small_tiles_are_also_offered_twice_as_deep():
+    assert [each.config.tile[2] for each in suggested(128, 2048, 2048).ranked].count(128) == 1
+
+
+def test_dsl_source_is_of_the_first_suggestion_that_it_covers(cli, tmp_path):
+    found = json.loads(cli("cutlass", 1, 8192, 2048, "--emit-dsl", tmp_path / "mine.py", "--json").stdout)
+    first = next(each["config"] for each in found["ranked"] if not each["config"]["swapped"])
+    assert first != found["ranked"][0]["config"] and f"= {tuple(first['tile'])}," in (tmp_path / "mine.py").read_text()
+
+
+def test_the_table_names_each_variant_in_full(cli):
+    text = cli("cutlass", 1, 2048, 8192).stdout
+    assert "cooperative split-K  *16x" in text and "* marks" in text and "…" not in text
 
 
 def test_a_short_k_hides_its_stores_with_ping_pong():

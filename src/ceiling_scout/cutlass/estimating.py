@@ -10,27 +10,35 @@ from ceiling_scout.data.gemm_configs import GemmConfig, GemmEstimate, GemmProble
 from ceiling_scout.hardware.roofs import Roofs
 
 RAMP_US = 3.0  # the launch and the first loads
-CLUSTER_US = 0.2  # for the blocks of a cluster to meet
-HANDOVER_US = 1.0  # for one SM to signal another through global memory
+CLUSTER_US = 0.5  # for the blocks of a cluster to meet; fitted on an H100
+HANDOVER_US = 3.0  # for one SM to signal another through global memory; fitted on an H100
 MULTICAST_GAIN = 1.5  # an SM receives at most this much faster than it reads from L2 alone
-UNHIDDEN_SHARE = 0.05  # of the work that runs beside the slowest
 FEWEST_STREAM_K_STEPS = 8  # CUTLASS gives no SM fewer
+ADDING_US = 1.5  # to start the kernel that adds split-K's slices
 _HIDES_EPILOGUE = ("ping-pong", "1-sm", "2-sm")
 
 
 def estimate(config: GemmConfig, problem: GemmProblem, roofs: Roofs, sms: int) -> GemmEstimate | None:
-    """For an aligned problem. None for Stream-K where there is too little to share out."""
+    """For an aligned problem. None where swapping gains nothing, or where there is too little k to share out."""
+    if not sm_90.suits(config, problem):
+        return None
     tile_m, tile_n, tile_k = config.tile
     block_m = tile_m // config.sms_a_tile
     cluster_m, cluster_n = config.cluster
     # A cluster at the edge runs whole, even if some of its blocks lie outside the matrix.
     blocks = tile_count(problem.m, problem.n, block_m * cluster_m, tile_n * cluster_n) * cluster_m * cluster_n
-    steps_a_block = math.ceil(problem.k / tile_k)
-    store_us = _sm_us(block_m * tile_n * element_bytes(problem.dtypes.out), config)
+    slices = sm_90.slices_of_k(problem, blocks, sms) if config.split_k else 1
+    if config.split_k and slices == 1:
+        return None
+    blocks *= slices
+    steps_a_block = math.ceil(problem.k / slices / tile_k)
+    store_us = _sm_us(block_m * tile_n * (4 if config.split_k else element_bytes(problem.dtypes.out)), config)
     rounds = math.ceil(blocks / sms)
     steps = rounds * steps_a_block  # of the busiest SM
     fixed_us = RAMP_US + CLUSTER_US * (cluster_m * cluster_n - 1)
     fixed_us += store_us * (1 if config.schedule in _HIDES_EPILOGUE else rounds)
+    if config.split_k:
+        fixed_us += ADDING_US + _sm_us(slices * problem.m * problem.n * 4 / sms, config)
     if config.stream_k:
         # By its own rule, CUTLASS shares out only a last wave that is under half full.
         if not 0 < blocks % sms < sms / 2 or steps_a_block <= FEWEST_STREAM_K_STEPS:
@@ -45,15 +53,16 @@ def estimate(config: GemmConfig, problem: GemmProblem, roofs: Roofs, sms: int) -
         "tile loads": steps * _step_load_us(config, problem),
         "memory": roofs.memory_us(sum(matrix_bytes(problem))),
     }
-    limit = max(work_us, key=work_us.__getitem__)
+    overlap = ARCHITECTURES[config.architecture].overlap
     return GemmEstimate(
         config=config,
-        time_us=fixed_us + work_us[limit] + UNHIDDEN_SHARE * (sum(work_us.values()) - work_us[limit]),
-        limit=limit,
+        time_us=fixed_us + sum(us**overlap for us in work_us.values()) ** (1 / overlap),
+        limit=max(work_us, key=work_us.__getitem__),
         tiles=blocks // config.sms_a_tile,
         waves=blocks / sms,
         busy_share=blocks * steps_a_block / (steps * sms),
-        filled_share=problem.m * problem.n / (blocks * block_m * tile_n),
+        filled_share=slices * problem.m * problem.n / (blocks * block_m * tile_n),
+        slices=slices,
     )
 
 
@@ -67,20 +76,26 @@ def _mma_share(config: GemmConfig) -> float:
     tile_m, tile_n, _ = config.tile
     if config.schedule == "1-sm":
         return tile_m / 128  # Blackwell's have 128 rows
-    if config.architecture == "sm_90" and not sm_90.is_transposed(config.dtypes):
+    if config.architecture == "sm_90" and not sm_90.is_mixed(config.dtypes):
         # A wgmma takes n / 2 clocks, and (64 + n) / 4 to read its operands from shared memory.
-        return min(1, 2 * tile_n / (sm_90.WGMMA_ROWS + tile_n))
+        columns = tile_m if config.swapped else tile_n
+        return min(1, 2 * columns / (sm_90.WGMMA_ROWS + columns))
     return 1
 
 
 def _step_load_us(config: GemmConfig, problem: GemmProblem) -> float:
     """To bring one block its slices of a and b. Blocks of a cluster fetch a shared slice once."""
     tile_m, tile_n, tile_k = config.tile
-    a_bytes = min(tile_m, problem.m) / config.sms_a_tile * tile_k * element_bytes(problem.dtypes.a)
-    b_bytes = min(tile_n, problem.n) * tile_k * element_bytes(problem.dtypes.b)
+    a_bytes = _rows_loaded(tile_m, problem.m, config) / config.sms_a_tile * tile_k * element_bytes(problem.dtypes.a)
+    b_bytes = _rows_loaded(tile_n, problem.n, config) * tile_k * element_bytes(problem.dtypes.b)
     fetched = a_bytes / config.cluster[1] + b_bytes / config.cluster[0]
     received = a_bytes + b_bytes / config.sms_a_tile
-    return _sm_us(max(fetched, received / MULTICAST_GAIN), config)
+    return max(_sm_us(max(fetched, received / MULTICAST_GAIN), config), ARCHITECTURES[config.architecture].step_us)
+
+
+def _rows_loaded(tile_side: int, side: int, config: GemmConfig) -> float:
+    inside = min(tile_side, side)
+    return inside + (tile_side - inside) * ARCHITECTURES[config.architecture].outside_row_cost
 
 
 def _sm_us(moved_bytes: float, config: GemmConfig) -> float:

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from ceiling_scout.cutlass.architectures import architecture_of
+from ceiling_scout.cutlass.architectures import architecture_of, sm_90
 from ceiling_scout.cutlass.estimating import RAMP_US, compute_us, estimate
 from ceiling_scout.cutlass.problems import inputs_name, matrix_bytes, padded
 from ceiling_scout.cutlass.reasons import reasons
@@ -48,10 +48,10 @@ def suggest(problem: GemmProblem, gpu: Gpu) -> Suggestions:
 
 
 def _best_of_each_kind(estimates: list[GemmEstimate]) -> list[GemmEstimate]:
-    """One cluster for each tile and schedule, so that a short list holds real alternatives."""
+    """One cluster for each tile and schedule, and one of each family, so that a short list holds real alternatives."""
     best: dict[object, GemmEstimate] = {}
     for found in sorted(estimates, key=lambda found: found.time_us):
-        best.setdefault((found.config.schedule, found.config.stream_k, found.config.tile), found)
+        best.setdefault(sm_90.family(found.config) or (found.config.method, found.config.tile), found)
     return list(best.values())
 
 

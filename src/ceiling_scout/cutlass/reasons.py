@@ -21,6 +21,7 @@ def reasons(estimate: GemmEstimate, sms: int, shared_limit: int) -> list[str]:
         f"Registers: {_registers(config)}.",
         f"Schedule: {_SCHEDULES[config.schedule]}.",
         *_cluster(config),
+        *_variant(estimate),
     ]
 
 
@@ -35,6 +36,15 @@ def _registers(config: GemmConfig) -> str:
     if not config.accumulator_registers:
         return "none hold sums, which are in tensor memory"
     return f"sums take {config.accumulator_registers} of a thread's {MOST_REGISTERS_A_THREAD} at most"
+
+
+def _variant(estimate: GemmEstimate) -> list[str]:
+    config, found = estimate.config, []
+    if config.split_k:
+        found.append(f"Split-K: {estimate.slices} slices of k run side by side, and a second kernel adds their sums.")
+    if config.swapped:
+        found.append("Swapped: it works out the transpose, so m lies along the tile's columns, which come in 16s.")
+    return found
 
 
 def _cluster(config: GemmConfig) -> list[str]:

@@ -25,6 +25,8 @@ _TEMPLATES = jinja2.Environment(
 
 
 def cuda_source(config: GemmConfig) -> str:
+    if config.split_k:
+        return _rendered("split_k.cu.jinja", config)
     return _rendered(ARCHITECTURES[config.architecture].template, config)
 
 
@@ -33,11 +35,15 @@ def binding_source(config: GemmConfig) -> str:
     return _rendered("binding.py.jinja", config)
 
 
+def has_dsl_method(config: GemmConfig) -> bool:
+    return not (config.stream_k or config.split_k or config.swapped)
+
+
 def dsl_source(config: GemmConfig) -> str:
     if config.architecture != "sm_90" or inputs_name(config.dtypes) not in ("bf16", "fp16"):
         raise ScoutError("CuTe DSL source is written for Hopper cards, with bf16 or fp16 inputs. Use --emit instead.")
-    if config.stream_k:
-        raise ScoutError("CuTe DSL source has no Stream-K. Use --emit instead, or --pick another suggestion.")
+    if not has_dsl_method(config):
+        raise ScoutError(f"CuTe DSL source has no {config.method} kernel. Use --emit, or --pick another suggestion.")
     return _rendered("dsl.py.jinja", config)
 
 
@@ -64,6 +70,8 @@ def _rendered(template: str, config: GemmConfig) -> str:
         flags=nvcc_flags(config.architecture),
         largest_side=LARGEST_SIDE,
         runs_on=ARCHITECTURES[config.architecture].runs_on,
-        transposed=sm_90.is_transposed(config.dtypes),
+        mixed=sm_90.is_mixed(config.dtypes),
+        between=sm_90.is_between(config),
+        shortest_slice=sm_90.SHORTEST_SLICE,
         warp_tiles=sm_80.WARP_TILES,
     )

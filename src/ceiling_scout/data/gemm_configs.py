@@ -39,15 +39,21 @@ class GemmConfig(msgspec.Struct, frozen=True, kw_only=True):
     stages: int
     shared_bytes: int  # of a block, at most
     accumulator_registers: int  # of a thread; 0 where the sums are in tensor memory
+    swapped: bool = False  # the kernel works out out.T = b @ a.T; `tile` and `cluster` are still along m, n
+    split_k: bool = False  # slices of k run side by side, and a second kernel adds their sums
 
     @property
     def sms_a_tile(self) -> int:
         return 2 if self.schedule == "2-sm" else 1
 
     @property
+    def method(self) -> str:
+        return self.schedule + " Stream-K" * self.stream_k + " split-K" * self.split_k + " swapped" * self.swapped
+
+    @property
     def label(self) -> str:
         tile, cluster = ("x".join(map(str, sides)) for sides in (self.tile, self.cluster))
-        return f"{self.schedule}{' Stream-K' * self.stream_k}, tile {tile}, cluster {cluster}, {self.stages} stages"
+        return f"{self.method}, tile {tile}, cluster {cluster}, {self.stages} stages"
 
 
 class GemmEstimate(msgspec.Struct, frozen=True, kw_only=True):
@@ -58,6 +64,7 @@ class GemmEstimate(msgspec.Struct, frozen=True, kw_only=True):
     waves: float
     busy_share: float  # of the SMs' time
     filled_share: float  # of the tiles' area, inside the matrix
+    slices: int = 1  # of k, under split-K; each has its own tiles
 
 
 class Suggestion(GemmEstimate, frozen=True, kw_only=True):

@@ -52,8 +52,8 @@ def _row(rank: int, suggestion: Suggestion) -> list[str]:
     config = suggestion.config
     return [
         str(rank),
-        config.schedule + " Stream-K" * config.stream_k,
-        "x".join(map(str, config.tile)),
+        config.method.removesuffix(" swapped"),  # or the table would not fit 80 columns
+        "*" * config.swapped + "x".join(map(str, config.tile)),
         "x".join(map(str, config.cluster)),
         str(config.stages),
         f"{suggestion.waves:,.2f}",
@@ -68,6 +68,9 @@ def _notes(found: Suggestions) -> list[str]:
     if found.tuning:
         trials = enumerate(found.tuning.trials, 1)
         notes = [f"Number {rank}: {trial.fault}" for rank, trial in trials if trial.fault] + found.tuning.notes
+    shown = found.ranked[: len(found.tuning.trials) or None] if found.tuning else found.ranked
+    if any(each.config.swapped for each in shown):
+        notes.append("* marks a kernel with its operands swapped.")
     if found.padded != found.problem:
         notes.append(
             f"Rows must fill 16 bytes evenly, so the binding pads to N={found.padded.n}, K={found.padded.k}. That is "

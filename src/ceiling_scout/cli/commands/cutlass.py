@@ -42,6 +42,7 @@ def cutlass(
     from ceiling_scout.cutlass import emitting
     from ceiling_scout.cutlass.problems import SHORT_NAMES, checked_problem, inputs_name, named_dtypes
     from ceiling_scout.cutlass.ranking import suggest
+    from ceiling_scout.cutlass.source import has_dsl_method
     from ceiling_scout.hardware.gpus import named_gpu
     from ceiling_scout.render.gemm_configs import show_suggestions
     from ceiling_scout.render.screen import Screen
@@ -64,7 +65,8 @@ def cutlass(
         raise ScoutError(f"--pick is a rank from 1 to {len(found.ranked)}, not {pick}.")
     if tune:
         found.tuning = tuning.tune(found)
-    pick = pick or (found.tuning and found.tuning.best) or 1
+    usable = (rank for rank, each in enumerate(found.ranked, 1) if not emit_dsl or has_dsl_method(each.config))
+    pick = pick or (found.tuning and found.tuning.best) or next(usable, 1)
     if target:
         found.emitted = [str(path) for path in emitting.emit(found.ranked[pick - 1].config, target, bool(emit_dsl))]
     if as_json:

@@ -18,7 +18,11 @@ class Architecture(NamedTuple):
     template: str
     inputs: tuple[str, ...]  # keys of `problems.INPUTS`
     configs: Callable[[Dtypes, int], Iterator[GemmConfig]]  # all that fit a block with so many bytes of shared memory
-    sm_gb_per_s: float  # between L2 and one SM; assumed
+    # For the estimate. Those of sm_90 are fitted to timings, and the others' are assumed.
+    sm_gb_per_s: float  # between L2 and one SM
+    overlap: float = 10  # work that runs side by side adds up as this norm: the higher, the more the slowest hides
+    step_us: float = 0  # the least that one step along k takes, however small the tile
+    outside_row_cost: float = 0  # of filling a tile's row outside the matrix, where loading one costs 1
 
 
 def swizzled_depth(dtypes: Dtypes) -> int:
