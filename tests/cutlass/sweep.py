@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 from ceiling_scout.costs.formats import element_bytes
-from ceiling_scout.cutlass.architectures import ARCHITECTURES
+from ceiling_scout.cutlass.architectures import ARCHITECTURES, sm_90
 from ceiling_scout.cutlass.problems import INPUTS, SHORT_NAMES, inputs_name, named_dtypes
 from ceiling_scout.cutlass.source import cuda_source
 from ceiling_scout.cutlass.toolchain import headers, nvcc_flags
@@ -37,12 +37,12 @@ def traits(config):
     """What may decide whether it compiles, the weightiest first."""
     widths = element_bytes(config.dtypes.a), element_bytes(config.dtypes.b)
     each = [
-        (widths, config.schedule, config.stream_k),
+        (widths, config.method, sm_90.family(config)),
         config.dtypes,
-        (config.schedule, config.stream_k, config.cluster),
+        (config.method, config.cluster),
         (config.schedule, config.tile[:2]),
         (widths, config.schedule, config.tile),
-        (element_bytes(config.dtypes.out), config.schedule, config.tile[:2]),
+        (element_bytes(config.dtypes.out), config.method, config.tile[:2]),
         (widths, config.schedule, config.tile, config.cluster),
     ]
     return [(kind, config.architecture, trait) for kind, trait in enumerate(each)]
@@ -63,13 +63,14 @@ def most_novel_first(configs):
 def in_one_file(configs):
     """Each in a namespace, so that they share the work on CUTLASS's templates."""
     sources = [cuda_source(config).replace('extern "C" ', "") for config in configs]
-    includes = "".join(re.findall(r"#include .*\n", sources[0]))
+    defines = {line for source in sources for line in re.findall(r"#define .*\n", source)}
+    includes = "".join([*defines, *re.findall(r"#include .*\n", sources[0])])
     return includes + "".join(f"namespace kernel{number} {{\n{source}}}\n" for number, source in enumerate(sources))
 
 
 def front_end_errors(configs):
     """Of configurations for one architecture."""
-    flags = [flag for flag in nvcc_flags(configs[0]) if flag != "-shared"]
+    flags = [flag for flag in nvcc_flags(configs[0].architecture) if flag != "-shared"]
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "gemm.cu").write_text(in_one_file(configs))
         command = ["nvcc", *flags, "-ptx", "--fdevice-syntax-only", f"-I{headers()}", "gemm.cu"]
