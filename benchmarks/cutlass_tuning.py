@@ -6,7 +6,7 @@ import torch
 from harness import save
 
 from ceiling_scout.cutlass import tuning
-from ceiling_scout.cutlass.architectures import ARCHITECTURES
+from ceiling_scout.cutlass.architectures import ARCHITECTURES, sm_90
 from ceiling_scout.cutlass.problems import checked_problem, named_dtypes
 from ceiling_scout.cutlass.ranking import suggest
 from ceiling_scout.hardware.limits import sm_limits
@@ -23,22 +23,23 @@ ALIGNED = [
 UNALIGNED = [(4096, 50257, 768), (4096, 4096, 4095)]
 # Rows and columns of the tile, then of the cluster.
 POOL = {
-    ("ping-pong", False): [
+    "ping-pong": [
         *[(128, 128, 2, 1), (128, 192, 2, 1), (128, 64, 1, 1), (128, 32, 1, 2), (128, 16, 1, 2), (64, 256, 2, 1)],
         *[(64, 192, 2, 1), (64, 128, 1, 1), (64, 64, 1, 1), (64, 64, 2, 1), (64, 32, 1, 1), (64, 32, 1, 2)],
         (64, 16, 1, 1),
     ],
-    ("cooperative", False): [
+    "cooperative": [
         *[(256, 192, 1, 2), (256, 192, 1, 1), (256, 128, 1, 2), (128, 256, 2, 1), (128, 192, 2, 1), (128, 128, 2, 1)],
         *[(128, 64, 1, 1), (128, 32, 1, 2), (128, 16, 1, 2), (128, 16, 1, 1)],
     ],
-    ("cooperative", True): [(256, 16, 1, 2), (128, 64, 1, 2), (128, 32, 1, 2), (128, 16, 1, 2)],
+    "cooperative Stream-K": [(256, 16, 1, 2), (128, 64, 1, 2), (128, 32, 1, 2), (128, 16, 1, 2)],
 }
 
 
 def pool(gpu):
     offered = ARCHITECTURES["sm_90"].configs(DTYPES, sm_limits(gpu).shared_bytes_a_block)
-    return [each for each in offered if (*each.tile[:2], *each.cluster) in POOL[each.schedule, each.stream_k]]
+    shallow = [each for each in offered if not sm_90.is_deep(each)]
+    return [each for each in shallow if (*each.tile[:2], *each.cluster) in POOL.get(each.method, ())]
 
 
 def suggestions(gpu):
@@ -49,6 +50,19 @@ def configs(gpu):
     """The pool, and whatever else `--tune` would try."""
     tried = [suggestion.config for found in suggestions(gpu) for suggestion in found.ranked[: tuning.TUNED]]
     return list(dict.fromkeys(pool(gpu) + tried))
+
+
+def variants(config):
+    has = {"swapped": config.swapped, "split-K": config.split_k}
+    has |= {"between": sm_90.is_between(config), "deep": sm_90.is_deep(config)}
+    return " ".join(name for name in has if has[name]) or "plain"
+
+
+def best_of_each_variant(trials):
+    best = {}
+    for trial in sorted((trial for trial in trials if trial.time_us), key=lambda trial: trial.time_us):
+        best.setdefault(variants(trial.config), round(trial.time_us, 2))
+    return best
 
 
 def measure(found, kernels, device="cuda"):
@@ -67,6 +81,8 @@ def measure(found, kernels, device="cuda"):
         "peers_us": {name: round(us, 2) for name, us in tuned.peers_us.items()},
         "tuned": tried[tuned.best - 1].config.label,
         "first_three_us": round(min(trial.time_us for trial in tried[:3] if trial.time_us), 2),
+        "estimated_us": {each.config.label: round(each.time_us, 2) for each in found.ranked[: tuning.TUNED]},
+        "variants_us": best_of_each_variant(trials.values()),
         "pool_us": {trial.config.label: round(trial.time_us, 2) for trial in trials.values() if trial.time_us},
         "faults": {trial.config.label: trial.fault for trial in trials.values() if trial.fault},
         "warnings": tuned.notes,
