@@ -62,15 +62,6 @@ def backward_alone(function, inputs, seeds):
     return work
 
 
-def peak_bytes(work):
-    """The most memory that a call holds beyond what was held before it."""
-    torch.cuda.synchronize()
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    work()
-    return torch.cuda.max_memory_allocated() - before
-
-
 @functools.cache
 def card_roofs():
     """Once a run, even on a shared card, whose roofs are not cached on disk."""

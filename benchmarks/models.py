@@ -4,7 +4,6 @@ python benchmarks/models.py bert_infer llama_prefill     # replaces those rows o
 """
 
 import argparse
-import gc
 import json
 import time
 
@@ -13,10 +12,13 @@ import torch
 import unseen_workloads
 import workloads
 from filelock import FileLock
-from harness import RESULTS, peak_bytes, save
+from harness import RESULTS, save
 from model_peers import EXPERTS, PEERS
+from torch._inductor.cudagraph_trees import reset_cudagraph_trees
 
 import ceiling_scout as cs
+from ceiling_scout.data.plan import KeptRemedy
+from ceiling_scout.hardware.memory import held_bytes, peak_bytes
 from ceiling_scout.hardware.timer import time_steps
 from ceiling_scout.support.files import cache_dir
 
@@ -33,84 +35,109 @@ OUR_KERNELS = NEED_NVCC | {
     *("fused-norm", "fused-loss", "gated-act", "rotary", "dropout-attention"),
     *("matrix-vector", "decode-attention"),
 }
+VARIANTS = {"applied again": set(), "without nvcc": NEED_NVCC, "without our kernels": OUR_KERNELS}
+# What takes the places of a remedy that is left out.
+STAND_INS = {"linear-act": {"gemm-epilogue"}, "gated-linear": {"merged-projections", "gated-act"}}
 WARMUP_CALLS = 4
-TIMING_S = 3
-
-
-def held_bytes():
-    """What is allocated, and what CUDA graphs keep in their pools for their next replay."""
-    gc.collect()
-    torch.cuda.empty_cache()
-    pooled = (segment for segment in torch.cuda.memory_snapshot() if any(segment["segment_pool_id"]))
-    return torch.cuda.memory_allocated() + sum(segment["total_size"] - segment["allocated_size"] for segment in pooled)
+TIMING_S = 1.2  # for each pair
+FEWEST_ROUNDS = 3
 
 
 class Contest:
-    def __init__(self, build):
-        self.build, self.steps, self.peaks, self.ready_s = build, {}, {}, {}
+    """Each rival takes turns with ours and is then freed, since the card could not hold them all."""
 
-    def enter(self, name, prepare):
+    def __init__(self, build, budget_s):
+        self.build, self.budget_s = build, budget_s
+        self.peaks, self.ready_s, self.pairs = {}, {}, {}
+        self.ours = self._ready("ours", self._optimized)
+
+    def meet(self, name, prepare):
+        if (step := self._ready(name, prepare)) is None:
+            return
+        steps = {"ours": self.ours, name: step}
+        timings = time_steps(steps, rounds=FEWEST_ROUNDS, warmup=1)
+        rounds = min(30, round(TIMING_S * 1e6 / sum(timing.median_us for timing in timings.values())))
+        if rounds > FEWEST_ROUNDS:
+            timings = time_steps(steps, rounds=rounds, warmup=0)
+        self.pairs[name] = ours, theirs = tuple(timings.values())
+        print(f"{name}: {theirs.median_us:.0f} us, ours {ours.median_us:.0f} us", flush=True)
+        del step, steps
+        reset_cudagraph_trees()
+
+    def speedup(self, name):
+        ours, theirs = self.pairs[name]
+        return theirs.median_us / ours.median_us
+
+    def _optimized(self, build):
+        model, step, *optimizer = build()
+        self.plan = cs.optimize(model, step, *optimizer, budget_s=self.budget_s)
+        return step
+
+    def _ready(self, name, prepare):
         torch.manual_seed(0)
+        torch._C._cuda_clearCublasWorkspaces()  # so that each pays for its own
         before, started_s = held_bytes(), time.perf_counter()
         if (step := prepare(self.build)) is None:
-            return
+            return None
         for _ in range(WARMUP_CALLS):
             step()
         self.ready_s[name] = round(time.perf_counter() - started_s, 1)
-        self.steps[name], self.peaks[name] = step, held_bytes() - before + peak_bytes(step)
-        print(f"{name} is ready after {self.ready_s[name]} s", flush=True)
-
-    def timings(self):
-        first = time_steps(self.steps, rounds=3, warmup=0)
-        rounds = min(30, round(TIMING_S * 1e6 / sum(timing.median_us for timing in first.values())))
-        return time_steps(self.steps, rounds=rounds, warmup=0) if rounds > 3 else first
+        self.peaks[name] = held_bytes() - before + peak_bytes(step)
+        print(f"{name} is ready after {self.ready_s[name]} s, and peaks at {self.peaks[name]:,} bytes", flush=True)
+        return step
 
 
 def applying(plan, without):
+    names = {remedy.name for remedy in plan.remedies}
+    left = names.union(*(STAND_INS.get(name, ()) for name in names & without)) - without
+    remedies = [KeptRemedy(name=name, change="", gain=None, error=0) for name in left]
+
     def prepare(build):
+        if without and left == names:
+            return None  # nothing to leave out
         model, step, *optimizer = build()
-        remedies = [remedy for remedy in plan.remedies if remedy.name not in without]
         cs.apply(model, msgspec.structs.replace(plan, remedies=remedies), *optimizer)
         return step
 
     return prepare
 
 
-def measure(case, build, budget_s, breakdown):
-    torch._dynamo.reset()
-    contest, plans = Contest(build), []
-
-    def optimized(build):
-        model, step, *optimizer = build()
-        plans.append(cs.optimize(model, step, *optimizer, budget_s=budget_s))
-        return step
-
-    contest.enter("ours", optimized)
-    variants = {"applied again": (), "without nvcc": NEED_NVCC, "without our kernels": OUR_KERNELS} if breakdown else {}
-    for name, prepare in (PEERS | EXPERTS | {n: applying(plans[0], out) for n, out in variants.items()}).items():
-        contest.enter(name, prepare)
-    timings = contest.timings()
-    times = {name: round(timing.median_us, 1) for name, timing in timings.items()}
-    print(times, contest.peaks, flush=True)
-    peer = min(PEERS, key=times.get)
+def row_of(case, contest, floor_us):
+    peer, plan = min(PEERS, key=contest.speedup), contest.plan
+    ours = contest.pairs[peer][0]
+    times = {name: round(theirs.median_us, 1) for name, (_, theirs) in contest.pairs.items()}
     return {
         "case": case,
-        "ours_us": times.pop("ours"),
+        "ours_us": round(ours.median_us, 1),
         "peer": peer,
         "peer_us": times[peer],
-        "floor_us": round(cs.scout(contest.steps["eager"], skip=0, steps=1, quiet=True).totals.step_fused_floor_us, 1),
-        "spread_us": round(timings["ours"].spread_us, 1),
-        "variants_us": {name: times.pop(name) for name in variants},
-        "peers_us": times,
+        "floor_us": round(floor_us, 1),
+        "spread_us": round(ours.spread_us, 1),
+        "peers_us": {name: us for name, us in times.items() if name not in VARIANTS},
+        "variants_us": {name: us for name, us in times.items() if name in VARIANTS},
+        "ours_beside_us": {name: round(pair[0].median_us, 1) for name, pair in contest.pairs.items()},
         "peak_bytes": contest.peaks,
         "ready_s": contest.ready_s,
-        "remedies": {remedy.name: remedy.gain and round(remedy.gain, 3) for remedy in plans[0].remedies},
-        "error": plans[0].error,
-        "eager_error": plans[0].eager_error,
-        "budget_s": budget_s,
-        "search_s": round(plans[0].search_s),
-        "warnings": list(timings["ours"].warnings),
+        "remedies": {remedy.name: remedy.gain and round(remedy.gain, 3) for remedy in plan.remedies},
+        "error": plan.error,
+        "eager_error": plan.eager_error,
+        "budget_s": contest.budget_s,
+        "search_s": round(plan.search_s),
+        "warnings": sorted({warning for pair in contest.pairs.values() for warning in pair[0].warnings}),
     }
+
+
+def measure(case, build, budget_s, breakdown):
+    """Yields the row once the peers are timed, and again after each variant."""
+    torch._dynamo.reset()
+    contest = Contest(build, budget_s)
+    for name, prepare in (PEERS | EXPERTS).items():
+        contest.meet(name, prepare)
+    floor_us = cs.scout(build()[1], skip=1, steps=1, quiet=True).totals.step_fused_floor_us
+    yield row_of(case, contest, floor_us)
+    for name, without in VARIANTS.items() if breakdown else ():
+        contest.meet(name, applying(contest.plan, without))
+        yield row_of(case, contest, floor_us)
 
 
 def keep(file, row):
@@ -130,8 +157,9 @@ def main():
     options = parser.parse_args()
     torch._dynamo.config.recompile_limit = 64  # the peers share their functions, and so this limit
     for case in options.cases:
-        print(row := measure(case, CASES[files[case]][case], options.budget, options.breakdown), flush=True)
-        keep(files[case], row)
+        for row in measure(case, CASES[files[case]][case], options.budget, options.breakdown):
+            keep(files[case], row)
+        print(row, flush=True)
 
 
 if __name__ == "__main__":

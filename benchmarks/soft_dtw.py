@@ -4,11 +4,12 @@ from functools import partial
 
 import numpy as np
 import torch
-from harness import Case, forward_and_backward, main, peak_bytes
+from harness import Case, forward_and_backward, main
 from kernel_checks import assert_rows_match_eager, random
 
 from ceiling_scout.costs import count
 from ceiling_scout.data.calls import Call, Tensor
+from ceiling_scout.hardware.memory import peak_bytes
 from ceiling_scout.hardware.timer import time_steps
 from ceiling_scout.kernels import soft_dtw
 from ceiling_scout.kernels.time_warping import reference

@@ -47,11 +47,16 @@ def kernel_table(results):
     return f"{grid(rows)}\n\nGeometric mean over the fastest peer: {mean:.2f}x. Copy: {results['copy_gb_per_s']} GB/s."
 
 
+def gain_over(row, rival):
+    """Against our time in the turns that we took with that rival."""
+    return (row["peers_us"] | row["variants_us"])[rival] / row["ours_beside_us"][rival]
+
+
 def models_table(results):
     rows = results["rows"]
     speeds = [
         {"Workload": f"`{row['case']}`", "Ours": duration(row["ours_us"]), "Floor": duration(row["floor_us"])}
-        | {f"Over {name}": ratio(row, us) for name, us in row["peers_us"].items()}
+        | {f"Over {name}": f"{gain_over(row, name):.2f}x" for name in row["peers_us"]}
         for row in rows
     ]
     plans = [
@@ -62,19 +67,25 @@ def models_table(results):
             "Search (budget)": f"{row['search_s']} s ({row['budget_s']:g} s)",
             "Kept, with its gain": ", ".join(f"{n} {g:.2f}x" if g else n for n, g in row["remedies"].items()),
         }
-        | {name.capitalize(): duration(us) for name, us in row["variants_us"].items()}
         for row in rows
+    ]
+    parts = [
+        {"Workload": f"`{row['case']}`", "`apply` and four steps took": f"{row['ready_s']['applied again']} s"}
+        | {f"Step time {name}": f"{gain_over(row, name) - 1:+.0%}" for name in row["variants_us"]}
+        for row in rows
+        if row["variants_us"]
     ]
     over_peer = statistics.geometric_mean(row["peer_us"] / row["ours_us"] for row in rows)
     means = f"Geometric mean of these {len(rows)}: {over_peer:.2f}x the best of eager and `torch.compile`, and "
     means += f"{over_all(rows)} the best of all"
     if 0 < len(others := [row for row in rows if "generate" not in row["case"]]) < len(rows):
         means += f" ({over_all(others)} without generation)"
-    return f"{grid(speeds)}\n\n{means}.\n\n{grid(plans)}"
+    return f"{grid(speeds)}\n\n{means}.\n\n{grid(plans)}" + (f"\n\n{grid(parts)}" if parts else "")
 
 
 def over_all(rows):
-    return f"{statistics.geometric_mean(min(row['peers_us'].values()) / row['ours_us'] for row in rows):.2f}x"
+    gains = (min(gain_over(row, name) for name in row["peers_us"]) for row in rows)
+    return f"{statistics.geometric_mean(gains):.2f}x"
 
 
 def scouting_table(results):

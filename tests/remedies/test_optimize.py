@@ -169,6 +169,20 @@ def test_the_first_plan_format_still_applies():
     assert "torch-compile" in [remedy.name for remedy in model.forward.remedies]
 
 
+@pytest.mark.parametrize(("growth", "is_kept"), [(1.05, True), (1.2, True), (1000, False)])
+def test_a_remedy_that_holds_memory_must_gain_more_than_it_costs(stand_ins, monkeypatch, growth, is_kept):
+    def peak_bytes(_, forward):
+        return 100 * (growth if getattr(forward, "remedies", None) else 1)
+
+    monkeypatch.setattr(Tracing, "holds_memory", True)
+    monkeypatch.setattr(trials.Trials, "peak_bytes", peak_bytes)
+    model, step, optimizer, _ = training_job()
+    plan = cs.optimize(model, step, optimizer, quiet=True)
+    reasons = {each.name: each.reason for each in plan.rejected}
+    assert [remedy.name for remedy in plan.remedies] == ["tracing"] * is_kept
+    assert is_kept or reasons["tracing"].startswith("it raises peak memory by 99900%")
+
+
 def test_a_spent_budget_tries_nothing(stand_ins):
     model, step, optimizer, _ = training_job()
     plan = cs.optimize(model, step, optimizer, budget_s=0.001, quiet=True)

@@ -22,6 +22,7 @@ class Remedy:
     repairs_tracing: ClassVar[bool] = False  # undoes a harm of tracing, so it gains nothing alone
     compiles: ClassVar[bool] = False  # generates its own code for whatever the others leave; slow, so tried last
     saves_memory: ClassVar[bool] = False  # so it stays unless the step is faster without it
+    holds_memory: ClassVar[bool] = False  # between steps, so it must gain more than it raises the peak
     enters_checkpoints: ClassVar[bool] = False  # it draws no random numbers, and adds no input or output to a graph
     precision: ClassVar[str | None] = None  # the name in `allow` without which it is not used
     tolerance: ClassVar[float] = 0.0  # the relative error that allowing it accepts

@@ -6,7 +6,7 @@ Starting from all of them finds gains that show only together: a faster kernel i
 import time
 import traceback
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 import torch
@@ -26,6 +26,7 @@ from ceiling_scout.support.user_code import describe_failure
 Recipe = frozenset[str]
 
 FIRST_COMPILE_S = 30  # a guess, until one has been timed
+FREE_GROWTH = 1.1  # of peak memory, over eager's
 
 
 class Rejected(Exception):
@@ -67,6 +68,7 @@ class Search:
         barred = [r for r in remedies if r.name not in self.reasons and r.precision not in (None, *self.allowed)]
         self.reasons |= {r.name: f"it lowers precision, so it needs allow={r.precision!r}" for r in barred}
         usable = [remedy for remedy in remedies if remedy.name not in self.reasons]
+        eager_bytes = self._trials.peak_bytes(self._eager)
         try:
             self._admit([remedy.name for remedy in usable if not remedy.compiles])
             self._prune(spare_s=max(FIRST_COMPILE_S, 2 * self._reserve_s))  # what is slow to trace is slow to compile
@@ -74,7 +76,9 @@ class Search:
                 self._advertise(name)
             for name in (remedy.name for remedy in usable if remedy.compiles):
                 self._add_compiler(name)
-            self._prune(spare_s=0, known=() if _compiles(self.recipe) else tuple(self.gains))
+            holders = [name for name in self._active() if known_remedies()[name].holds_memory]
+            weighed = [name for name in holders if self._weigh_memory(name, eager_bytes)]
+            self._prune(spare_s=0, known=weighed if _compiles(self.recipe) else tuple(self.gains))
             idle = self.recipe - set(self._active())
             self.reasons |= dict.fromkeys(idle, "it found nothing in this model to apply to")
             self.recipe -= idle
@@ -133,6 +137,27 @@ class Search:
                 return
             except Rejected:
                 continue
+
+    def _weigh_memory(self, name: str, eager_bytes: int) -> bool:
+        """Past FREE_GROWTH, a remedy stays only if it gains more than it raises the peak. False if it is not past."""
+        best = self._best
+        assert best
+        if (with_bytes := self._trials.peak_bytes(best)) <= FREE_GROWTH * eager_bytes:
+            return False
+        with suppress(Rejected), self._trial(self.recipe - {name}, f"Trying without {name}, for memory") as forward:
+            helps, times = self._weigh(name, with_it=best, without=forward)
+            best.release()
+            try:
+                growth = with_bytes / max(eager_bytes, self._trials.peak_bytes(forward))
+                if helps and (growth <= FREE_GROWTH or self.gains[name] > growth):
+                    raise Rejected(f"it is needed: {times}")
+                self._adopt(forward)
+            finally:
+                if self._best is best:
+                    self._trials.warm_up(best)
+            cause = f"it raises peak memory by {growth - 1:.0%}" if helps else "no clear gain"
+            self.reasons[name] = f"{cause}: {times}"
+        return True
 
     def _advertise(self, name: str) -> None:
         try:

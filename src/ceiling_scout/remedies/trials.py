@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
-from ceiling_scout.hardware.timer import Timing, time_steps
+from ceiling_scout.hardware.memory import held_bytes, peak_bytes
+from ceiling_scout.hardware.timer import Timing, gpu_in_use, time_steps
 from ceiling_scout.remedies.forward import RemediedForward, running
 from ceiling_scout.remedies.proof.results import Step
 from ceiling_scout.remedies.proof.same_results import Referee
@@ -53,6 +54,13 @@ class Trials:
         if _leans(one, other) or _leans(other, one):  # else noise would drop one small gain after another
             one, other = time_steps(steps, rounds=CLOSER_LOOK * rounds, warmup=0).values()
         return one, other
+
+    def peak_bytes(self, forward: Runnable) -> int:
+        """Of the whole process, on the GPU, in the steady state."""
+        if not gpu_in_use():
+            return 0
+        self._step_with(forward)  # an optimizer's state is there from the second step on
+        return held_bytes() + peak_bytes(lambda: self._step_with(forward))
 
     def _step_with(self, forward: Runnable) -> None:
         with running(self.model, forward):

@@ -34,6 +34,7 @@ MOST_CAPTURES = 16  # in all, should the weights keep moving
 class CudaGraph(Remedy):
     name = "cuda-graph"
     stage = 90
+    holds_memory = True
 
     def __init__(self, model: torch.nn.Module) -> None:
         super().__init__(model)
