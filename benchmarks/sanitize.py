@@ -205,7 +205,7 @@ GROUPS = {
         ("transpose", bsr_matmul, 16, 301),
         ("multiply_blocks", bsr_matmul, 32, 301),
         *(("block_gradients", bsr_matmul, block, 301) for block in (64, 128)),
-        ("block_gradients", bsr_matmul, 64, 16201),  # enough tokens for a program to take several rows of blocks
+        ("sparse_hopper.multiply_blocks", bsr_matmul, 64, 16201),  # enough tokens for several tiles to a program
         ("add_weight_gradient", linear_cross_entropy, 1001, True, 0.05),
         *(("hopper.exponentiate", linear_cross_entropy, 1001, False, scale) for scale in (0.05, 2)),
     ],

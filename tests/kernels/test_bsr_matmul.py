@@ -27,6 +27,11 @@ def check(x, weight, block, with_bias=True, function=bsr_matmul):
     )
 
 
+@pytest.fixture
+def portable(monkeypatch):
+    monkeypatch.setattr(block_sparse, "runs_gluon", lambda device: False)
+
+
 @pytest.mark.parametrize("dtype", DTYPES[1:])
 @pytest.mark.parametrize("block", BLOCKS)
 def test_uneven_rows_and_blocks_cut_by_the_edge(block, dtype):
@@ -38,7 +43,7 @@ def test_uneven_rows_and_blocks_cut_by_the_edge(block, dtype):
     ("block", "launch"),
     [(block, each) for block in BLOCKS for each in block_sparse._launches(block, False) if each.bundled == 1],
 )
-def test_every_launch(block, launch, monkeypatch):
+def test_every_launch(block, launch, portable, monkeypatch):
     side, tokens = (20 * block, 5003) if DEVICE == "cuda" else (2 * block + 8, launch.tokens + 129)
     x, weight = random(tokens, side, dtype=torch.float16), uneven_weight(side, side, block)
     monkeypatch.setattr(block_sparse._TUNER, "_chosen", {(x.device, (block, False)): launch})
@@ -46,7 +51,7 @@ def test_every_launch(block, launch, monkeypatch):
 
 
 @pytest.mark.parametrize("bundled", [2, 4, 8])
-def test_several_rows_for_each_program(bundled, monkeypatch):
+def test_several_rows_for_each_program(bundled, portable, monkeypatch):
     """Three strips, so that the second group of two is cut short."""
     x, weight = random(600, 256, dtype=torch.float16), uneven_weight(8 * 128, 256, 128)
     launch = block_sparse._launches(128, False)[0]._replace(group=2)
@@ -126,6 +131,28 @@ bsr_matmul(x, pack_blocks(weight, 128), weight[0]).backward(x.detach())
     for kernel in kernels:
         assert kernel["spilled_bytes"] == 0 and kernel["shared_bytes"] <= 227 * 1024
         assert "cp.async.bulk.tensor" in kernel["ptx"] and "wgmma.wait_group.sync.aligned 1" in kernel["ptx"]
+
+
+def test_on_hopper_a_tile_is_written_while_products_run():
+    kernels = compiled_for_hopper("""
+from ceiling_scout.kernels import block_sparse, bsr_matmul, pack_blocks
+block_sparse.runs_gluon = lambda device: True
+x = torch.ones(256, 256, dtype=torch.bfloat16, requires_grad=True)
+bsr_matmul(x, pack_blocks(x.detach(), 128), x.detach()[0]).backward(x.detach())
+""")
+    assert len(kernels) == 2
+    for kernel in kernels:
+        assert kernel["spilled_bytes"] == 0 and kernel["shared_bytes"] <= 227 * 1024
+        assert kernel["ptx"].count("wgmma.wait_group.sync.aligned 1") == 5
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+@pytest.mark.parametrize("block", [64, 128])
+def test_many_tiles_of_no_block_or_one(block, dtype):
+    """On Hopper each program then goes through several, which are shorter than its pipeline."""
+    weight = uneven_weight(9 * block + 8, block + 8, block, dtype)
+    check(random(9001, weight.shape[1], dtype=dtype), weight, block)
 
 
 @pytest.mark.gpu

@@ -217,4 +217,6 @@ def test_past_two_to_the_31_elements(kernel):
         assert_same_forward(lambda *_, rows=rows: found[rows], reference, [x[rows], weight, bias])
     narrow = layer((1,), 64, 4096)[1]
     assert_same_forward(lambda *_: linear_act(found, narrow)[-600:], reference, [found[-600:], narrow])
-    assert len(launches) == 2
+    weights = gated_layer((1,), 4096, 64)[1:]
+    assert_same_forward(lambda *_: gated_linear(x, *weights)[-600:], gated_reference, [x[-600:], *weights])
+    assert len(launches) == 3

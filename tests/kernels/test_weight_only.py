@@ -148,12 +148,15 @@ def test_under_sanitizer():
 
 
 @pytest.mark.gpu
-def test_more_than_two_to_the_31_weights():
-    part = uneven_weight(4096, 8192, "int4")
+@pytest.mark.parametrize(
+    ("name", "kernel"), [("int4", int4_linear), ("nvfp4", fp4_linear), ("mxfp8-e4m3-ocp", mxfp8_matmul)]
+)
+def test_more_than_two_to_the_31_weights(name, kernel):
+    part = uneven_weight(4096, 8192, name)
     codes, scales = part.codes.repeat(65, 1, 1, 1), part.scales.repeat(65, 1, 1, 1)
     weight, x = part._replace(shape=(65 * 4096, 8192), codes=codes, scales=scales), random(257, 8192, dtype=HALF)
     for tokens in (x[:16], x):
-        assert_product_is_right(int4_linear(tokens, weight)[:, -4096:], tokens, part.dequantize())
+        assert_product_is_right(kernel(tokens, weight)[:, -4096:], tokens, part.dequantize())
 
 
 @pytest.mark.gpu

@@ -12,15 +12,18 @@ from ceiling_scout.kernels.launching import (
     as_rows,
     can_launch,
     define_op,
+    describe,
     multiprocessors,
     needs_grad,
     refuse_second_derivative,
+    runs_gluon,
 )
 from ceiling_scout.kernels.linear_operands import aligned_rows, check_linear, is_half
 from ceiling_scout.kernels.transposing import transposed
 from ceiling_scout.kernels.tuning import Tuner
 
 FEW_TOKENS = 128
+_HOPPER_TOKENS, _HOPPER_GROUP, _HOPPER_STAGES = 256, 4, {64: 5, 128: 4}  # stages by block
 _LEAST_FILL = 0.94
 _LEAST_GRADIENT_BLOCK = 64  # smaller ones reuse so little of what they load that the whole dense product is quicker
 
@@ -89,12 +92,6 @@ def _bundled(most: int, lines: int, strips: int, device: torch.device) -> int:
 _TUNER = Tuner("bsr_matmul", _launches)
 
 
-def _describe(matrix: Tensor, *tile: int) -> Any:
-    from triton.tools.tensor_descriptor import TensorDescriptor
-
-    return TensorDescriptor.from_tensor(matrix, list(tile))
-
-
 def _allocate(
     x: Tensor, values: Tensor, bias: Tensor | None, table: Tensor, outputs: int, block: int, flipped: bool
 ) -> Tensor:
@@ -109,22 +106,36 @@ def _launch(
     y = _allocate(x, values, bias, table, outputs, block, flipped)
     rows, weights, depth = aligned_rows(x), aligned_rows(values), min(block, 64)
     bias, table = None if bias is None else bias.contiguous(), table.contiguous()
+    weight_tile = [depth, block] if flipped else [block, depth]
+
+    def run_on_hopper() -> None:
+        from ceiling_scout.kernels.triton_code.block_sparse_hopper import multiply_blocks
+
+        strips = -(-len(rows) // _HOPPER_TOKENS)
+        multiply_blocks[(min(len(table) * strips, multiprocessors(x.device)),)](
+            describe(rows, [_HOPPER_TOKENS, depth], True), describe(weights, weight_tile, True),
+            describe(y.view(-1, outputs), [_HOPPER_TOKENS // 2, block], True),
+            bias, table, len(table), table.shape[1], strips, _HOPPER_GROUP, block, _HOPPER_TOKENS,
+            _HOPPER_STAGES[block], values.ndim == 3, flipped, num_warps=block // 16,
+        )  # fmt: skip
 
     def run(launch: Launch) -> None:
         tokens, halves = launch.tokens, launch.tokens * block >= 2**14
         strips = -(-len(rows) // tokens)
         bundled = _bundled(launch.bundled, len(table), strips, x.device)
-        half = (tokens // 2, block) if launch.weights_first else (tokens, block // 2)
+        half = [tokens // 2, block] if launch.weights_first else [tokens, block // 2]
         multiply_blocks[(len(table) // bundled * strips,)](
-            _describe(transposed(rows), depth, tokens) if launch.flip_x else _describe(rows, tokens, depth),
-            _describe(weights, depth, block) if flipped else _describe(weights, block, depth),
-            _describe(y.view(-1, outputs), *(half if halves else (tokens, block))),
+            describe(transposed(rows), [depth, tokens]) if launch.flip_x else describe(rows, [tokens, depth]),
+            describe(weights, weight_tile), describe(y.view(-1, outputs), half if halves else [tokens, block]),
             bias, table, len(table) // bundled, bundled, table.shape[1], strips, launch.group, block, tokens, depth,
             values.ndim == 3, flipped, launch.flip_x, launch.weights_first, halves,
             num_warps=launch.warps, num_stages=launch.stages,
         )  # fmt: skip
 
-    _TUNER.run(x.device, (block, len(rows) <= FEW_TOKENS), run)
+    if block in _HOPPER_STAGES and len(rows) > FEW_TOKENS and runs_gluon(x.device):
+        run_on_hopper()
+    else:
+        _TUNER.run(x.device, (block, len(rows) <= FEW_TOKENS), run)
     return y
 
 
@@ -139,7 +150,7 @@ def _launch_gradient(rows: Tensor, columns: Tensor, values: Tensor, by_row: Tens
     grad = values.new_empty(values.shape) if is_packed else values.new_zeros(values.shape)
     rows, columns, pairs = aligned_rows(rows), aligned_rows(columns), by_row.shape[1]
     block_gradients[(len(by_row) * (pairs - 2),)](
-        _describe(rows, 64, block), _describe(columns, 64, block), _describe(as_rows(grad), block, block),
+        describe(rows, [64, block]), describe(columns, [64, block]), describe(as_rows(grad), [block, block]),
         by_row.contiguous(), pairs, len(rows), block, 64, is_packed, num_warps=4, num_stages=3,
     )  # fmt: skip
     return grad

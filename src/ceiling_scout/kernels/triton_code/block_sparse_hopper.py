@@ -44,17 +44,15 @@ def _fetch(X, W, rings, grid, ahead, BLOCK: gl.constexpr, PACKED: gl.constexpr, 
     line, token, own, steps = _place(grid, tile, BLOCK, X.block_shape[0])
     pair, part = line + 2 + step // (BLOCK // DEPTH) * 2, step % (BLOCK // DEPTH) * DEPTH
     depth, packed = gl.load(pair) * BLOCK + part, gl.load(pair + 1) * BLOCK
-    if FLIPPED:
-        corner = [packed + part, 0] if PACKED else [depth, own]
-    else:
-        corner = [packed, part] if PACKED else [own, depth]
+    in_packed = [packed + part, 0] if FLIPPED else [packed, part]
+    in_place = [depth, own] if FLIPPED else [own, depth]
     stage, wanted = loads % signals.shape[0], tile < grid[1] * grid[3]
     signal = signals.index(stage)
     mbarrier.expect(signal, X.block_type.nbytes + W.block_type.nbytes, wanted)
     tma.async_copy_global_to_shared(X, [token, depth], signal, xs.index(stage), wanted)
-    tma.async_copy_global_to_shared(W, corner, signal, ws.index(stage), wanted)
-    is_last = step + 1 == steps
-    return gl.where(is_last, tile + gl.num_programs(0), tile), gl.where(is_last, 0, step + 1), loads + wanted.to(gl.int32)
+    tma.async_copy_global_to_shared(W, in_packed if PACKED else in_place, signal, ws.index(stage), wanted)
+    tile = gl.where(step + 1 == steps, tile + gl.num_programs(0), tile)
+    return tile, gl.where(step + 1 == steps, 0, step + 1), loads + wanted.to(gl.int32)
 
 
 @gluon.jit
@@ -115,12 +113,13 @@ def multiply_blocks(
         _line, token, own, _steps = _place(grid, tile, BLOCK, TOKENS)
         following = tile + gl.num_programs(0)
         steps = gl.where(following < lines * strips, _place(grid, following, BLOCK, TOKENS)[3], 0)
-        total = warpgroup_mma_wait(0, [total])
-        sums = total
         if Bias is not None:
             output = own + gl.arange(0, BLOCK, gl.SliceLayout(1, LAYOUT))
-            sums += gl.load(Bias + output, output < Y.shape[1], 0.0).to(gl.float32)[:, None]
-        held = halves(_rounded(sums, Y.dtype))
+            bias = gl.load(Bias + output, output < Y.shape[1], 0.0).to(gl.float32)
+        total = warpgroup_mma_wait(0, [total])
+        if Bias is not None:
+            total += bias[:, None]
+        held = halves(_rounded(total, Y.dtype))
         for part in gl.static_range(2):  # after the last tile, these steps multiply stale buffers for nothing
             ahead, number, total = _multiply(X, W, rings, grid, ahead, number, total, PACKED, FLIPPED, part > 0)
             _write(Y, leaving.index(0), held[part], token + part * (TOKENS // 2), own)
