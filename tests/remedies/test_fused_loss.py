@@ -10,7 +10,11 @@ from remedies.test_replays import graphs  # noqa: F401
 from rewriting import rewritten, without_code_generation
 from small_models import VOCABULARY, decoder, randomized, remedied, tokens
 
+import ceiling_scout as cs
+from ceiling_scout.hardware.timer import Timing
+from ceiling_scout.remedies.forward import running
 from ceiling_scout.remedies.late_logits import LateLogits, late_logits
+from ceiling_scout.remedies.trials import Trials
 
 CLASSES = 37
 REMEDIES = ["no-needless-mask", "fused-loss"]
@@ -178,6 +182,22 @@ def test_logits_read_after_later_updates_are_those_of_their_own_call(build, more
         torch.testing.assert_close(dict(found) | {"logits": found.logits + 0}, dict(expected), atol=1e-4, rtol=1e-4)
     assert all(remedy.change() for remedy in forward.remedies)
     assert "_loss_function" not in vars(model)
+
+
+def test_a_trial_without_it_leaves_the_shared_trace_whole(monkeypatch):
+    """Else the trials that follow lose the fusion, and their gains are wrong."""
+    model = gpt2()
+    ids, skips_logits = tokens(2, model.config.hidden_size // 2), []
+
+    def compare(trials, without, with_it, to_report=False):
+        with running(model, with_it):
+            skips_logits.append(isinstance(model(ids, labels=ids).logits, LateLogits))
+        return Timing((2.0,) * 8), Timing((1.0,) * 8)
+
+    monkeypatch.setattr(Trials, "compare", compare)
+    monkeypatch.setattr("ceiling_scout.remedies.fixes.inductor.Inductor.obstacle", lambda _: "too slow for a test")
+    plan = cs.optimize(model, lambda: model(ids, labels=ids).loss.backward())
+    assert "fused-loss" in [remedy.name for remedy in plan.remedies] and len(skips_logits) > 2 and all(skips_logits)
 
 
 def test_logits_read_later_in_the_forward_pass():

@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 import torch
 
 from ceiling_scout.kernels.launching import is_transformed
+from ceiling_scout.remedies.default_loss import with_loss_picked
 from ceiling_scout.remedies.remedy import Runnable, make_remedies
 from ceiling_scout.remedies.tracing import Rewriter, Tracer
 
@@ -45,7 +46,7 @@ class RemediedForward:
             "specialize_float": True,  # else a changed dropout rate becomes a CPU tensor, which no CUDA graph takes
         }
         self.installation = ExitStack()  # held here, since it would unwind if the user let go of the plan
-        self._wrapped: Runnable = self._traced
+        self._wrapped: Runnable = with_loss_picked(model, self._traced)
         for remedy in self.remedies:
             self._wrapped = remedy.wrap(self._wrapped)
 

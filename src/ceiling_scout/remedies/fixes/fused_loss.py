@@ -5,10 +5,8 @@ only the cross-entropy is ours.
 """
 
 import functools
-import inspect
 import math
 from collections.abc import Sequence
-from contextlib import ExitStack
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -65,24 +63,6 @@ class FusedLoss(KernelRemedy):
         super().__init__(model)
         self._with_layer = 0
         self._deferred: list[Deferred] = []  # of the graph being built
-        self._with_default_loss = [
-            module
-            for module in model.modules()
-            if getattr(module, "loss_type", "") is None and "labels" in inspect.signature(module.forward).parameters
-        ]
-
-    def wrap(self, forward: Runnable) -> Runnable:
-        """transformers logs a warning as it picks its default loss, which would part the layer from the loss."""
-
-        def with_loss_picked(*args: Any, **kwargs: Any) -> Any:
-            with ExitStack() as stack:
-                for module in self._with_default_loss if kwargs.get("labels") is not None else ():
-                    if hasattr(type(module), "loss_function") and not hasattr(module, "_loss_function"):
-                        vars(module)["_loss_function"] = module.loss_function
-                        stack.callback(vars(module).pop, "_loss_function")
-                return forward(*args, **kwargs)
-
-        return with_loss_picked if self._with_default_loss else forward
 
     def rewrite(self, graph: GraphModule) -> None:
         self._deferred = []
