@@ -26,7 +26,6 @@ def liger(gate, up, activation):
 
 
 def cases():
-    torch._functorch.config.donated_buffer = False  # a compiled backward is run more than once
     inputs = [random(*SHAPE, dtype=torch.bfloat16) for _ in range(2)]
     x, size = Tensor(SHAPE, "bfloat16"), "x".join(map(str, SHAPE))
     for activation in ("silu", "gelu_tanh", "gelu"):

@@ -39,7 +39,6 @@ def plain_copy():
 
 
 def cases():
-    torch._functorch.config.donated_buffer = False  # a compiled backward is run more than once
     angles = torch.outer(torch.arange(LENGTH), 500000 ** -(torch.arange(0, SIZE, 2) / SIZE)).repeat(1, 1, 2)
     tables = {"cos": angles.cos().to(DEVICE, torch.bfloat16), "sin": angles.sin().to(DEVICE, torch.bfloat16)}
     ours, eager = partial(rotary, **tables), partial(apply_rotary_pos_emb, **tables)

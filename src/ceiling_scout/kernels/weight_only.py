@@ -64,7 +64,7 @@ class Launch(NamedTuple):
 def _launches(element: str, tokens: int, size: str) -> list[Launch]:
     """Every tile of rows reads the tokens again from L2, so more tokens want taller tiles."""
     if tokens <= 32:
-        few = [Launch(64, 4, 4, 2), Launch(64, 4, 3, 6, streamed=True)]
+        few = [Launch(64, 4, 4, 2), *(Launch(64, 4, 3, programs, streamed=True) for programs in (6, 7))]
         many = [Launch(64, 4, 4, 4), Launch(128, 4, 4, 2)]
         return few + many if size == "small" else many + few
     if tokens == 64:
