@@ -227,7 +227,7 @@ def _launch_backward(
         columns = 8 if width <= 4096 else 32
         sum_parts[(-(-width // columns),)](
             *parts, grads[1] if for_weight else None, grads[-1] if for_bias else None,
-            count, width, columns, next_power_of_two(most), num_warps=8,
+            count, width, columns, next_power_of_two(most), num_warps=4 if launch.staged else 8,
         )  # fmt: skip
 
     fits = (
