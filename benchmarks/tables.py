@@ -62,7 +62,7 @@ def models_table(results):
     plans = [
         {
             "Workload": f"`{row['case']}`",
-            "Peak memory against eager's": f"{row['peak_bytes']['ours'] / row['peak_bytes']['eager'] - 1:+.0%}",
+            "Peak memory against eager's": f"{row['peak_bytes']['ours'] / row['peak_bytes']['eager'] - 1:+.1%}",
             "Error (eager's)": f"{row['error']:.2g} ({row['eager_error']:.2g})",
             "Search (budget)": f"{row['search_s']} s ({row['budget_s']:g} s)",
             "Kept, with its gain": ", ".join(f"{n} {g:.2f}x" if g else n for n, g in row["remedies"].items()),
@@ -71,7 +71,7 @@ def models_table(results):
     ]
     parts = [
         {"Workload": f"`{row['case']}`", "`apply` and four steps took": f"{row['ready_s']['applied again']} s"}
-        | {f"Step time {name}": f"{gain_over(row, name) - 1:+.0%}" for name in row["variants_us"]}
+        | {f"Step time {name}": f"{gain_over(row, name) - 1:+z.0%}" for name in row["variants_us"]}
         for row in rows
         if row["variants_us"]
     ]
@@ -212,7 +212,18 @@ def low_precision_table(results):
     )
 
 
+def sanitizer_table(results):
+    return grid(
+        [
+            {"Group": row["case"], "Kernels launched": len(row["kernels"]), "Errors": row["errors"]}
+            | {"Finished": "yes" if row["finished"] else "no"}
+            for row in results["rows"]
+        ]
+    )
+
+
 TABLES = {
+    "sanitizer": ("sanitizer", sanitizer_table),
     "fp8_linear": ("fp8_linear", fp8_table),
     "low_precision": ("low_precision", low_precision_table),
     "cutlass": ("cutlass", cutlass_table),

@@ -1,0 +1,194 @@
+"""What `sanitize.py` runs: calls at odd sizes that reach our kernels' routes on Hopper."""
+
+import torch
+import triton
+import triton.language as tl
+
+from ceiling_scout import kernels
+from ceiling_scout.kernels import linear_cross_entropies
+from ceiling_scout.kernels.adam import adam_update
+from ceiling_scout.kernels.decode_attending import store_and_attend
+from ceiling_scout.kernels.matrix_vectors import fused_matrix_vector
+from ceiling_scout.kernels.quantized_products import dense
+from ceiling_scout.support.swapping import swapped
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def random(*shape, dtype=torch.bfloat16, scale=1.0):
+    """Made on the CPU, since each of torch's kernels is slow to load under the sanitizer."""
+    return (torch.randn(shape) * scale).to(dtype).to(DEVICE)
+
+
+def leaf(*shape, **options):
+    return random(*shape, **options).requires_grad_()
+
+
+def indices(end, count):
+    """The first and the last valid index are always among them."""
+    return torch.cat((torch.tensor([end - 1, 0]), torch.randint(end, (count - 2,)))).to(DEVICE)
+
+
+def backward(*results):
+    torch.autograd.backward(results, [random(*result.shape, dtype=result.dtype) for result in results])
+
+
+@triton.jit
+def read_past_the_end(X, Y, length, BLOCK: tl.constexpr):
+    index = tl.arange(0, BLOCK)
+    tl.store(Y + index, tl.load(X + index, index <= length, 0))
+
+
+def control(length):
+    read_past_the_end[(1,)](random(length, dtype=torch.float32), random(1024, dtype=torch.float32), length, 1024)
+
+
+def norm(rows, width, rms):
+    bias, residual, activation = (None, None, None) if rms else (leaf(width), leaf(rows, width), "gelu")
+    backward(kernels.norm(leaf(rows, width), leaf(width), bias, residual=residual, rms=rms, activation=activation))
+
+
+def softmax(rows, width):
+    backward(kernels.softmax(leaf(rows, width)))
+
+
+def cross_entropy(rows, classes, reduction):
+    backward(kernels.cross_entropy(leaf(rows, classes), indices(classes, rows), reduction=reduction))
+
+
+def gated_act(rows, width, halves):
+    gate, up = leaf(rows, 2 * width).chunk(2, -1) if halves else (leaf(rows, width), leaf(rows, width))
+    backward(kernels.gated_act(gate, up))
+
+
+def rotary(size, width):
+    backward(*kernels.rotary(leaf(2, 5, 37, size), leaf(2, 3, 37, size), random(37, width), random(37, width)))
+
+
+def gather_scatter(reduce, width):
+    target = torch.randint(53, (2501,)).clamp(max=45) + 7  # rows with no edges, and a last one with several chunks
+    x, weight = leaf(67, width), leaf(2501)
+    backward(kernels.gather_scatter(x, indices(67, 2501), target.to(DEVICE), weight, size=53, reduce=reduce))
+
+
+def soft_dtw(n, m):
+    x, y = leaf(2, n, 5, dtype=torch.float32), leaf(2, m, 5, dtype=torch.float32)
+    backward(kernels.soft_dtw(x, y, x_lengths=torch.tensor([n // 2, n]).to(DEVICE)))
+
+
+def attention(size, causal):
+    q, k, v = leaf(1, 4, 203, size), leaf(1, 2, 331, size), leaf(1, 2, 331, size)
+    backward(kernels.attention(q, k, v, causal=causal, dropout=0.1))
+
+
+def decode_attention(length, size):
+    keys, values, new_key, new_value = (random(2, 3, each, size) for each in (length, length, 1, 1))
+    mask, position = torch.ones(2, 1, 1, length, dtype=torch.bool).to(DEVICE), torch.tensor([length - 1]).to(DEVICE)
+    store_and_attend(random(2, 9, 1, size), keys, values, mask, 0.1, new_key, new_value, position)
+
+
+def matrix_vector(rows, width, gated):
+    sizes = (77, 77) if gated else (77, 35, 19)
+    weights, biases = [random(size, width) for size in sizes], [random(size) for size in sizes]
+    options = {"activation": "silu", "gated": True, "residual": random(rows, 77)} if gated else {}
+    fused_matrix_vector(random(rows, width), weights, biases, norm="rms", norm_weight=random(width), **options)
+
+
+def adam(dtype):
+    rows = [[torch.rand(length).to(dtype).to(DEVICE) for _ in range(4)] for length in (8, 2056, 5000)]
+    adam_update(rows, 1, torch.optim.AdamW(rows[0]).defaults)
+
+
+def bsr_matmul(block, tokens):
+    kept = (torch.rand(8, 3) < 0.6).index_fill(0, torch.tensor(7), True)
+    mask = kept.repeat_interleave(block, 0).repeat_interleave(block, 1)[:-8, :-8]
+    packed = kernels.pack_blocks((torch.randn(mask.shape) * mask).bfloat16(), block)
+    weight = type(packed)(*(tensor.to(DEVICE) for tensor in packed[:-1]), packed.shape)
+    weight.values.requires_grad_(block >= 64)  # the gradient of smaller blocks is the library's
+    backward(kernels.bsr_matmul(leaf(tokens, mask.shape[1]), weight, random(len(mask))))
+
+
+def linear_cross_entropy(classes, with_bias, scale):
+    """A bias rules out the fused route. A large scale makes that route run its product again."""
+    x, weight, bias = leaf(301, 264), leaf(classes, 264, scale=scale), leaf(classes) if with_bias else None
+    with swapped(linear_cross_entropies, "CHUNK_BYTES", 1):  # three chunks
+        backward(kernels.linear_cross_entropy(x, weight, indices(classes, 301), bias))
+
+
+def quantized(format, outputs, inputs):
+    return kernels.quantize_weight(torch.randn(outputs, inputs), format).to(DEVICE)
+
+
+def fp8_linear(tokens, outputs, inputs):
+    kernels.fp8_linear(random(tokens, inputs), quantized("fp8-e4m3-block", outputs, inputs), random(outputs))
+
+
+def weight_only(format, tokens, outputs=203, inputs=1001):
+    x, weight = random(tokens, inputs), quantized(format, outputs, inputs)
+    if format.startswith("mxfp8"):
+        kernels.mxfp8_matmul(x, weight)
+    else:
+        (kernels.int4_linear if format == "int4" else kernels.fp4_linear)(x, weight, random(outputs))
+    dense(weight, x.dtype)  # our share of the backward pass
+
+
+def fused_linear(gated, trains, m, n, k):
+    """Training makes the kernel store its sums too. The backward pass is the library's, and `gated_act`'s."""
+    x = random(m, k).requires_grad_(trains)
+    if gated:
+        kernels.gated_linear(x, random(n, k), random(n, k), "silu", random(n), random(n))
+    else:
+        kernels.linear_act(x, random(n, k), random(n), "gelu")
+
+
+# A case is a kernel that it must launch, a function and its arguments.
+GROUPS = {
+    "control": [("read_past_the_end", control, 1001)],
+    "rows": [
+        ("norms.norm_backward", norm, 37, 1001, False),
+        ("norms.norm_backward", norm, 37, 776, True),
+        ("norm_parts", norm, 5, 9001, False),
+        *(("softmax_backward", softmax, *shape) for shape in ((37, 101), (7, 1001), (3, 20011), (1, 2**20 + 5))),
+        ("cross_entropy_backward", cross_entropy, 37, 101, "none"),
+        ("cross_entropy_backward", cross_entropy, 3, 20011, "mean"),
+        *(("gated_act_backward", gated_act, 37, 1001, halves) for halves in (False, True)),
+        *(("rotate", rotary, *sizes) for sizes in ((128, 128), (80, 36))),
+        ("norms_hopper.norm_backward", norm, 271, 16384, False),
+        ("norms_hopper.norm_backward", norm, 5, 8256, True),
+    ],
+    "irregular": [
+        *(("weight_gradient", gather_scatter, *each) for each in (("sum", 128), ("mean", 37), ("max", 300))),
+        ("warp_gradient", soft_dtw, 71, 45),
+    ],
+    "attention": [
+        *(("adam_update", adam, dtype) for dtype in (torch.bfloat16, torch.float32)),
+        *(("matrix_vector", matrix_vector, *each) for each in ((1, 1001, False), (3, 776, True))),
+        ("decode_attention", decode_attention, 37, 80),
+        ("join_splits", decode_attention, 301, 128),
+        *(("hopper.attention_backward", attention, size, causal) for size in (64, 128) for causal in (False, True)),
+    ],
+    "products": [
+        ("multiply_blocks", bsr_matmul, 32, 37),
+        ("transpose", bsr_matmul, 16, 301),
+        ("multiply_blocks", bsr_matmul, 32, 301),
+        *(("block_gradients", bsr_matmul, block, 301) for block in (64, 128)),
+        ("sparse_hopper.multiply_blocks", bsr_matmul, 64, 16201),  # enough tokens for several tiles to a program
+        ("add_weight_gradient", linear_cross_entropy, 1001, True, 0.05),
+        *(("hopper.exponentiate", linear_cross_entropy, 1001, False, scale) for scale in (0.05, 2)),
+    ],
+    "quantized": [
+        *(("weight_only_product", weight_only, format, 5) for format in ("int4", "nvfp4", "mxfp4-ocp")),
+        *(("weight_only_product", weight_only, f"mxfp8-{element}-ocp", 37) for element in ("e4m3", "e5m2")),
+        ("weight_only_product", weight_only, "int4", 201),
+        ("weight_only_product", weight_only, "int4", 3, 4104, 8200),  # large enough to be streamed
+        *(("fp8_few_tokens", fp8_linear, tokens, 203, 1001) for tokens in (5, 37)),
+        ("fp8_many_tokens", fp8_linear, 131, 203, 1001),
+        ("fp8_many_tokens_on_hopper", fp8_linear, 2101, 2056, 392),
+    ],
+    "cutlass": [
+        ("cutlass", fused_linear, gated, trains, *shape)
+        for shape in ((4099, 2056, 136), (2307, 2440, 264))  # for the narrow tiling and the wide one
+        for gated in (False, True)
+        for trains in (False, True)
+    ],
+}
