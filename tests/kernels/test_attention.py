@@ -179,7 +179,7 @@ attention(q, q, q, causal=True, dropout=0.1).backward(q)
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("size", [64, 128])
-def test_under_sanitizer(size):
+def test_odd_sizes_on_a_gpu(size):
     assert_right(inputs(2, 4, 2, 203, 203, size))
 
 
@@ -194,7 +194,7 @@ def test_under_sanitizer(size):
         if launch.overlapped
     ],
 )
-def test_every_launch_for_hopper_under_sanitizer(tuner, size, launch, monkeypatch):
+def test_every_launch_for_hopper(tuner, size, launch, monkeypatch):
     monkeypatch.setattr(tuner, "run", lambda device, key, run: run(launch))
     for queries, keys in ((715, 715), (130, 300), (300, 5)):
         assert_right(inputs(2, 4, 2, queries, keys, size))

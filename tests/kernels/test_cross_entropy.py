@@ -164,6 +164,6 @@ def test_in_a_cuda_graph():
 
 
 @pytest.mark.gpu
-def test_under_sanitizer():
+def test_odd_sizes_on_a_gpu():
     for shape in ((33, 777), (3, 9001)):
         assert_matches_eager(*contenders(label_smoothing=0.1), inputs(*shape, dtype=torch.bfloat16))

@@ -133,7 +133,7 @@ def test_many_tiles_a_program(accumulate):
 
 
 @pytest.mark.gpu
-def test_under_sanitizer():
+def test_odd_sizes_on_a_gpu():
     for tokens in (3, 141):
         check(uneven(tokens, 653, 1).to(HALF), 139, random(139, dtype=HALF))
 

@@ -100,7 +100,7 @@ gated_act(gate, up).backward(torch.ones_like(up))
 
 
 @pytest.mark.gpu
-def test_under_sanitizer():
+def test_odd_sizes_on_a_gpu():
     assert_matches_eager(gated_act, eager, inputs(7, 333, dtype=torch.bfloat16))
     assert_matches_eager(gated_act, eager, list(random(7, 666, dtype=torch.bfloat16).chunk(2, dim=-1)))
 

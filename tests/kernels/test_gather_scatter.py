@@ -178,7 +178,7 @@ gather_scatter(x, index, index, index.bfloat16(), size=64, is_sorted=True)
 
 
 @pytest.mark.gpu
-def test_under_sanitizer():
+def test_odd_sizes_on_a_gpu():
     degrees = [3, 0, 2500, 131, 1]
     x, source, target, weight = inputs = graph(degrees, width=77, shuffled=True)
     check(inputs, len(degrees), "max")

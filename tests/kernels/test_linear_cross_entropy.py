@@ -74,7 +74,7 @@ def test_one_chunk_without_bias(classes):
 
 @pytest.mark.skipif(DEVICE == "cuda" and not ON_HOPPER, reason="the fused route is for Hopper")
 @pytest.mark.parametrize("model", ["untrained", "sure", "far wrong", "far below zero"])
-def test_powers_in_place_of_logits_under_sanitizer(model, small_chunks, monkeypatch):
+def test_powers_in_place_of_logits(model, small_chunks, monkeypatch):
     launch = linear_cross_entropies.Launch(0, fused=True)
     monkeypatch.setattr(linear_cross_entropies._TUNER, "run", lambda device, key, run: run(launch))
     tokens, hidden, classes, dtype = (403, 328, 30011, torch.bfloat16) if ON_HOPPER else (130, 40, 301, torch.float32)
@@ -218,5 +218,5 @@ def test_in_a_cuda_graph(small_chunks):
 
 
 @pytest.mark.gpu
-def test_under_sanitizer(small_chunks):
+def test_odd_sizes_on_a_gpu(small_chunks):
     assert_matches_eager(*contenders(), inputs(3, 101, dtype=torch.bfloat16))

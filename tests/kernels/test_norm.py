@@ -176,19 +176,19 @@ def test_in_a_cuda_graph():
 
 
 @pytest.mark.gpu
-def test_under_sanitizer():
+def test_odd_sizes_on_a_gpu():
     assert_matches_eager(*contenders(activation="gelu", return_sum=True), inputs(37, 777, dtype=torch.bfloat16))
 
 
 @pytest.mark.gpu
-def test_the_widest_rows_under_sanitizer():
+def test_the_widest_rows():
     assert_matches_eager(*contenders(activation="gelu"), inputs(531, 16384, dtype=torch.bfloat16))
     x, residual, weight, _ = inputs(3, 9024, dtype=torch.float16)
     assert_matches_eager(*contenders(rms=True, return_sum=True), [x, residual, weight, None])
 
 
 @pytest.mark.parametrize("rms", [False, True])
-def test_in_place_under_sanitizer(rms):
+def test_in_place(rms):
     x, residual, weight, bias = inputs(37, 777, dtype=DTYPES[-1])
     expected = norm(x, weight, bias, residual=residual, rms=rms)
     assert norms.fused_norm_over(x, residual, weight, bias, 1e-5, rms, "")[0] is x and torch.equal(x, expected)

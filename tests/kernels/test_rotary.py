@@ -125,7 +125,7 @@ rotary(q, k, *torch.ones(2, 1, 64, 64, dtype=torch.bfloat16))
 
 
 @pytest.mark.gpu
-def test_under_sanitizer():
+def test_odd_sizes_on_a_gpu():
     check(*inputs(3, 5, 1, 37, 80, angles=(3, 37, 22), dtype=torch.bfloat16))
 
 

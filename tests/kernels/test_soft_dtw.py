@@ -164,7 +164,7 @@ soft_dtw(x, x.clone().requires_grad_()).sum().backward()
 
 
 @pytest.mark.gpu
-def test_under_sanitizer():
+def test_odd_sizes_on_a_gpu():
     lengths = torch.tensor([70, 33, 1], device="cuda")
     ours, eager = (partial(function, x_lengths=lengths) for function in (soft_dtw, reference))
     assert_matches_eager(ours, eager, sequences(3, 70, 45))

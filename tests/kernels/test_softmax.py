@@ -137,6 +137,6 @@ def test_in_a_cuda_graph():
 
 
 @pytest.mark.gpu
-def test_under_sanitizer():
+def test_odd_sizes_on_a_gpu():
     for shape in ((33, 777), (2, 17001)):
         assert_matches_eager(*contenders(), [random(*shape, dtype=torch.bfloat16, scale=3)])

@@ -142,7 +142,7 @@ for kernel, name in (int4_linear, "int4"), (fp4_linear, "nvfp4"), (mxfp8_matmul,
 
 
 @pytest.mark.gpu
-def test_under_sanitizer():
+def test_odd_sizes_on_a_gpu():
     for name in ("int4", "nvfp4", "mxfp8-e4m3-ocp"):
         check(name, random(3, 653, dtype=torch.bfloat16), 139)
 
