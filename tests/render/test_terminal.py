@@ -3,7 +3,7 @@ import io
 import pytest
 from made_up import TRACES, judged, mm, op, recorded
 
-from ceiling_scout.data.workload import CUT_OFF, NO_SHAPES
+from ceiling_scout.data.workload import CUT_OFF, NO_SHAPES, PARTIAL_PEAK
 from ceiling_scout.render.terminal import print_report
 
 
@@ -70,3 +70,9 @@ def test_work_that_could_not_be_judged_is_not_called_healthy():
 def test_other_notes_do_not_crowd_out_what_the_file_lacks(note):
     stalled = (op("mystery", None, 50, gap=5000) for _ in range(2))
     assert note[:40] in shown(judged(*stalled, roofs=None, notes=[note]))
+
+
+def test_a_cpus_peak_memory_is_never_shown_without_its_caveat():
+    report = judged(op("mystery", None, 50), on_cpu=True, peak_memory_bytes=2**20, notes=["First.", "Second."])
+    assert report.notes.index(PARTIAL_PEAK) >= 2
+    assert " ".join(shown(report).split()).count(PARTIAL_PEAK) == 1

@@ -14,6 +14,7 @@ CUT_OFF = (
 )
 NO_SHAPES = "Shapes were not recorded, so FLOPs and bytes are unknown. Pass record_shapes=True to the profiler."
 LEFT_OUT = "Left out:"
+PARTIAL_PEAK = "On a CPU, peak memory leaves out what was allocated before the recording, such as the weights."
 
 
 class Collective(msgspec.Struct, frozen=True, gc=False):

@@ -5,6 +5,7 @@ from typing import TextIO
 from rich.text import Text
 
 from ceiling_scout.data.report import Finding, OpRow, Report, Totals, Verdict, op_label
+from ceiling_scout.data.workload import PARTIAL_PEAK
 from ceiling_scout.render.screen import Screen, styled
 from ceiling_scout.support.text import duration, size
 
@@ -162,9 +163,11 @@ def _notes(screen: Screen, report: Report) -> None:
         screen.line()
     if peak is not None:
         holders = "; ".join(f"{size(holder.bytes)} {holder.name}" for holder in report.memory_holders[:HOLDERS_SHOWN])
-        screen.paragraph(f"Peak memory is {size(peak)}", f": {holders}." if holders else ".")
-    screen.notes(report.notes[:NOTES_SHOWN])
-    if (more := len(report.notes) - NOTES_SHOWN) > 0:
+        caveat = f" {PARTIAL_PEAK}" if PARTIAL_PEAK in report.notes else ""
+        screen.paragraph(f"Peak memory is {size(peak)}", f": {holders}." if holders else ".", caveat)
+    notes = [note for note in report.notes if note != PARTIAL_PEAK]
+    screen.notes(notes[:NOTES_SHOWN])
+    if (more := len(notes) - NOTES_SHOWN) > 0:
         screen.line(styled(f"      and {more} more in the JSON report", "dim"))
 
 

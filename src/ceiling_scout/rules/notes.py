@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ceiling_scout.data.workload import CUT_OFF, NO_SHAPES
+from ceiling_scout.data.workload import CUT_OFF, NO_SHAPES, PARTIAL_PEAK
 from ceiling_scout.rules.evidence import Evidence
 from ceiling_scout.rules.floors import cache_bytes
 from ceiling_scout.rules.rows import Row
@@ -65,7 +65,7 @@ def _low_roofs(evidence: Evidence) -> Iterator[str]:
 def _partial_peak(evidence: Evidence) -> Iterator[str]:
     workload = evidence.workload
     if workload.peak_memory_bytes and (workload.on_cpu or not evidence.timeline.kernels):
-        yield "On a CPU, peak memory leaves out what was allocated before the recording, such as the weights."
+        yield PARTIAL_PEAK
 
 
 def _in_cache(evidence: Evidence) -> Iterator[str]:
