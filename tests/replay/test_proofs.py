@@ -121,12 +121,15 @@ def test_a_custom_kernel_must_clear_its_bar_when_measured(monkeypatch, kernel_us
     assert (finding.verdict, finding.saves_us) == (verdict, pytest.approx(300 - kernel_us))
 
 
-def test_scouting_with_proofs_measures_the_fixes_and_changes_no_result():
-    scale = 6 if DEVICE == "cuda" else 1  # so that both fixes matter to the step
+def test_scouting_with_proofs_measures_the_fixes_and_changes_no_result(tmp_path, monkeypatch):
+    # Both fixes must save time whatever the noise: on a CPU, attention does only with heads too small to be work.
+    scale, head = (6, 16) if DEVICE == "cuda" else (1, 2)
+    (tmp_path / "pyproject.toml").write_text("[tool.ceiling-scout]\nleast-saving = 0\n")
+    monkeypatch.chdir(tmp_path)
 
     def train(drive):
         torch.manual_seed(0)
-        q = torch.nn.Parameter(torch.randn(4, 8, 256 * scale, 16, device=DEVICE))
+        q = torch.nn.Parameter(torch.randn(4, 8, 256 * scale, head, device=DEVICE))
         extra = torch.nn.Parameter(torch.randn(2**20 * scale**2, device=DEVICE))
         extra.grad = torch.randn_like(extra)
         optimizer = torch.optim.AdamW([q, extra])
