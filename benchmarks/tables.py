@@ -70,7 +70,7 @@ def models_table(results):
         for row in rows
     ]
     parts = [
-        {"Workload": f"`{row['case']}`", "`apply` and four steps took": f"{row['ready_s']['applied again']} s"}
+        {"Workload": f"`{row['case']}`"}
         | {f"Step time {name}": f"{gain_over(row, name) - 1:+z.0%}" for name in row["variants_us"]}
         for row in rows
         if row["variants_us"]
@@ -86,6 +86,16 @@ def models_table(results):
 def over_all(rows):
     gains = (min(gain_over(row, name) for name in row["peers_us"]) for row in rows)
     return f"{statistics.geometric_mean(gains):.2f}x"
+
+
+def applying_table(results):
+    return grid(
+        [
+            {"Workload": f"`{row['case']}`", "`apply`": duration(row["apply_us"])}
+            | {"First step": duration(row["steps_us"][0]), "With three more steps, in all": duration(row["ours_us"])}
+            for row in results["rows"]
+        ]
+    )
 
 
 def scouting_table(results):
@@ -235,6 +245,7 @@ TABLES = {
     "derivations": ("derivations", derivations_table),
     "models": ("models", models_table),
     "unseen_models": ("unseen_models", models_table),
+    "applying": ("applying", applying_table),
     "scouting": ("scouting", scouting_table),
     "roofs": ("scouting", roofs_table),
 }

@@ -1,0 +1,71 @@
+"""How long a new process takes from `apply` to full speed, with the remedies that `models.py` kept for a workload.
+
+Run it twice: the first run fills the caches on disk, and the second replaces its row of results/applying.json.
+"""
+
+import argparse
+import json
+import time
+
+import torch
+import workloads
+from harness import RESULTS, save
+
+import ceiling_scout as cs
+from ceiling_scout.data.plan import KeptRemedy, PlanRecord
+
+STEPS = 4  # the last runs at full speed
+
+
+def plan_of(model, names):
+    """It has only what `apply` reads."""
+    from ceiling_scout.remedies.planning import identify  # late, so that the import is timed as `apply`'s would be
+
+    figures = dict.fromkeys(("before_us", "after_us", "spread_us", "speedup", "error", "eager_error", "search_s"), 0.0)
+    return PlanRecord(
+        model=identify(model),
+        device=torch.cuda.get_device_name(),
+        remedies=[KeptRemedy(name=name, change="", gain=None, error=0) for name in names],
+        versions={},
+        reference_dtype="",
+        rejected=[],
+        notes=[],
+        **figures,
+    )
+
+
+def measure(case, names):
+    model, step, *optimizer = getattr(workloads, case)()
+
+    def took_us(work):
+        torch.cuda.synchronize()
+        started_s = time.perf_counter()
+        work()
+        torch.cuda.synchronize()
+        return round((time.perf_counter() - started_s) * 1e6)
+
+    apply_us = took_us(lambda: cs.apply(model, plan_of(model, names), *optimizer))
+    steps_us = [took_us(step) for _ in range(STEPS)]
+    row = {"case": case, "ours_us": apply_us + sum(steps_us), "peer": None, "peer_us": None, "floor_us": None}
+    return row | {"apply_us": apply_us, "steps_us": steps_us}
+
+
+def rows_of(name):
+    path = RESULTS / f"{name}.json"
+    return {row["case"]: row for row in json.loads(path.read_text())["rows"]} if path.exists() else {}
+
+
+def main():
+    searched = rows_of("models")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("case", choices=searched)
+    case = parser.parse_args().case
+    if not torch.cuda.is_available():
+        parser.error("this needs a GPU")
+    print(row := measure(case, searched[case]["remedies"]))
+    rows = rows_of("applying") | {case: row}
+    save("applying", [rows[name] for name in searched if name in rows], "python benchmarks/applying.py CASE")
+
+
+if __name__ == "__main__":
+    main()
