@@ -122,7 +122,7 @@ def test_a_custom_kernel_must_clear_its_bar_when_measured(monkeypatch, kernel_us
 
 
 def test_scouting_with_proofs_measures_the_fixes_and_changes_no_result(tmp_path, monkeypatch):
-    # Both fixes must save time whatever the noise: on a CPU, attention does only with heads too small to be work.
+    # Both fixes must save time whatever the noise. On a CPU, fused attention is sure to win only on tiny heads.
     scale, head = (6, 16) if DEVICE == "cuda" else (1, 2)
     (tmp_path / "pyproject.toml").write_text("[tool.ceiling-scout]\nleast-saving = 0\n")
     monkeypatch.chdir(tmp_path)
