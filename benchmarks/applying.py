@@ -4,15 +4,14 @@ Run it twice: the first run fills the caches on disk, and the second replaces it
 """
 
 import argparse
-import json
-import time
 
 import torch
 import workloads
-from harness import RESULTS, save
+from harness import save, saved_rows
 
 import ceiling_scout as cs
 from ceiling_scout.data.plan import KeptRemedy, PlanRecord
+from ceiling_scout.hardware.timer import time_steps
 
 STEPS = 4  # the last runs at full speed
 
@@ -34,16 +33,12 @@ def plan_of(model, names):
     )
 
 
+def took_us(work):
+    return round(time_steps({"once": work}, rounds=1, warmup=0)["once"].median_us)
+
+
 def measure(case, names):
     model, step, *optimizer = getattr(workloads, case)()
-
-    def took_us(work):
-        torch.cuda.synchronize()
-        started_s = time.perf_counter()
-        work()
-        torch.cuda.synchronize()
-        return round((time.perf_counter() - started_s) * 1e6)
-
     apply_us = took_us(lambda: cs.apply(model, plan_of(model, names), *optimizer))
     steps_us = [took_us(step) for _ in range(STEPS)]
     row = {"case": case, "ours_us": apply_us + sum(steps_us), "peer": None, "peer_us": None, "floor_us": None}
@@ -51,8 +46,7 @@ def measure(case, names):
 
 
 def rows_of(name):
-    path = RESULTS / f"{name}.json"
-    return {row["case"]: row for row in json.loads(path.read_text())["rows"]} if path.exists() else {}
+    return {row["case"]: row for row in saved_rows(name)}
 
 
 def main():

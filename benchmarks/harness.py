@@ -106,6 +106,11 @@ def save(name, rows, command, **further):
     write_atomically(RESULTS / f"{name}.json", json.dumps(results, indent=2) + "\n")
 
 
+def saved_rows(name):
+    path = RESULTS / f"{name}.json"
+    return json.loads(path.read_text())["rows"] if path.exists() else []
+
+
 def print_kernels(work):
     with profiling() as profiler:
         work()

@@ -5,12 +5,11 @@ the logits says little about a trained model: `weights_perplexity.py` does.
 """
 
 import argparse
-import json
 from functools import partial
 
 import torch
 import workloads
-from harness import RESULTS, save
+from harness import save, saved_rows
 
 from ceiling_scout.hardware.timer import time_steps
 from ceiling_scout.remedies.forward import RemediedForward, running
@@ -72,9 +71,9 @@ def main():
     case = parser.parse_args().case
     if not torch.cuda.is_available():
         parser.error("this needs a GPU")
-    rows, path = measure(case), RESULTS / "low_precision.json"
+    rows = measure(case)
     print(*rows, sep="\n")
-    others = [row for row in json.loads(path.read_text())["rows"] if row["case"] != case] if path.exists() else []
+    others = [row for row in saved_rows("low_precision") if row["case"] != case]
     save("low_precision", sorted(others + rows, key=lambda row: row["case"]), "python benchmarks/low_precision.py CASE")
 
 

@@ -4,7 +4,6 @@ python benchmarks/models.py bert_infer llama_prefill     # replaces those rows o
 """
 
 import argparse
-import json
 import time
 
 import msgspec
@@ -12,7 +11,7 @@ import torch
 import unseen_workloads
 import workloads
 from filelock import FileLock
-from harness import RESULTS, save
+from harness import save, saved_rows
 from model_peers import EXPERTS, PEERS
 from torch._inductor.cudagraph_trees import reset_cudagraph_trees
 
@@ -141,9 +140,8 @@ def measure(case, build, budget_s, breakdown):
 
 
 def keep(file, row):
-    path = RESULTS / f"{file}.json"
     with FileLock(cache_dir() / "models.lock"):  # cases may be run as separate processes
-        rows = {each["case"]: each for each in (json.loads(path.read_text())["rows"] if path.exists() else [])}
+        rows = {each["case"]: each for each in saved_rows(file)}
         rows[row["case"]] = row
         save(file, [rows[name] for name in CASES[file] if name in rows], "python benchmarks/models.py CASE")
 
