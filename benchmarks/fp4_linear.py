@@ -12,7 +12,7 @@ def cases():
         for name in ("nvfp4", "mxfp4-up"):
             weight = quantize_weight(matrix, name)
             dense = weight.dequantize()
-            for tokens in (16, 1):
+            for tokens in (16, 1, 256):
                 yield weight_only_case(fp4_linear, bf16(tokens, shape[1]), matrix, weight, dense)
 
 

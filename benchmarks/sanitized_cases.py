@@ -181,6 +181,10 @@ GROUPS = {
         *(("weight_only_product", weight_only, f"mxfp8-{element}-ocp", 37) for element in ("e4m3", "e5m2")),
         ("weight_only_product", weight_only, "int4", 201),
         ("weight_only_product", weight_only, "int4", 3, 4104, 8200),  # large enough to be streamed
+        *(("weight_only_product", weight_only, "nvfp4", tokens) for tokens in (1, 3)),  # in slices
+        ("weight_only_many_tokens", weight_only, "nvfp4", 131, 200, 1000),
+        ("weight_only_many_tokens", weight_only, "int4", 1001, 4168, 392),
+        ("weight_only_many_tokens", weight_only, "mxfp8-e4m3-up", 1001, 8264, 392),
         *(("fp8_few_tokens", fp8_linear, tokens, 203, 1001) for tokens in (5, 37)),
         ("fp8_many_tokens", fp8_linear, 131, 203, 1001),
         ("fp8_many_tokens_on_hopper", fp8_linear, 2101, 2056, 392),

@@ -10,7 +10,15 @@ from torch.nn.functional import linear
 
 from ceiling_scout.costs import count
 from ceiling_scout.data.calls import Call, Tensor
-from ceiling_scout.kernels import fp4_linear, int4_linear, mxfp8_matmul, quantize_weight, split_sums, weight_only
+from ceiling_scout.kernels import (
+    fp4_linear,
+    int4_linear,
+    mxfp8_matmul,
+    quantize_weight,
+    split_sums,
+    weight_only,
+    weight_only_hopper,
+)
 
 KERNELS = {
     "int4": int4_linear,
@@ -56,7 +64,7 @@ def test_batched_strided_and_single_inputs():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [16, 64])
+@pytest.mark.parametrize("tokens", [1, 4, 16, 64])
 def test_every_launch(tokens):
     x, weight = random(tokens, 1024, dtype=HALF), uneven_weight(200, 1024, "int4")
     with pytest.MonkeyPatch.context() as patch:
@@ -70,8 +78,38 @@ def test_weights_that_bypass_shared_memory(monkeypatch):
     check("nvfp4", random(3, 653, dtype=HALF), 75)
 
 
+@pytest.mark.parametrize(
+    ("name", "tokens", "inputs", "streamed", "slices"),
+    [
+        ("int4", 1, 1001, False, 8),
+        ("nvfp4", 2, 2048, True, 8),
+        ("mxfp4-up", 3, 2001, False, 4),
+        ("mxfp8-e4m3-ocp", 4, 333, True, 2),
+        ("int4", 1, 333, False, 1),
+    ],
+)
+def test_few_tokens_take_the_inputs_in_slices(name, tokens, inputs, streamed, slices, monkeypatch):
+    chosen, choose, launch = [], weight_only._slices, weight_only.Launch(64, 4, 3, 2, streamed)
+    monkeypatch.setattr(weight_only, "_slices", lambda *facts: chosen.append(choose(*facts)) or chosen[-1])
+    monkeypatch.setattr(weight_only._TUNER, "run", lambda device, key, run: run(launch))
+    for module in (weight_only, split_sums):
+        monkeypatch.setattr(module, "multiprocessors", lambda device: 132)
+    bias = [] if name.startswith("mxfp8") else [random(75, dtype=HALF)]
+    check(name, random(tokens, inputs, dtype=HALF), 75, *bias)
+    assert chosen == [slices]
+
+
+@pytest.mark.filterwarnings("ignore:invalid value:RuntimeWarning")  # NumPy's, in the interpreter
+def test_an_infinite_input_reaches_only_its_own_token():
+    x, weight = random(2, 512, dtype=HALF), uneven_weight(64, 512, "int4")
+    x[0, 300] = torch.inf
+    y = int4_linear(x, weight)
+    assert not y[0].isfinite().any()
+    assert_product_is_right(y[1:], x[1:], weight.dequantize())
+
+
 def test_split_sums_repeat_exactly_and_leave_their_tickets_at_zero():
-    x, weight = random(4, 1024, dtype=HALF), uneven_weight(64, 1024, "int4")
+    x, weight = random(5, 1024, dtype=HALF), uneven_weight(64, 1024, "int4")
     assert split_sums.split_for(x, 1, 8, 16, 4).grid == (1, 4)
     assert torch.equal(int4_linear(x, weight), int4_linear(x, weight))
     assert not split_sums._tickets[x.device].any()
@@ -97,6 +135,16 @@ def test_gradients(compiled):
         lambda x, bias: ours(x, weight, bias),
         lambda x, bias: linear(x, weight.dequantize(x.dtype), bias),
         [random(2, 5, 200, dtype=HALF), random(70, dtype=HALF)],
+    )
+
+
+@pytest.mark.parametrize("tokens", [2, 150])
+def test_the_result_can_be_changed_in_place_before_a_backward_pass(tokens):
+    weight = uneven_weight(72, 200, "int4")
+    assert_matches_eager(
+        lambda x, bias: int4_linear(x, weight, bias).mul_(2),
+        lambda x, bias: linear(x, weight.dequantize(x.dtype), bias) * 2,
+        [random(2, tokens, 200, dtype=HALF), random(72, dtype=HALF)],
     )
 
 
@@ -132,13 +180,76 @@ def test_on_hopper_weights_go_to_wgmma_in_pairs_and_each_step_is_waited_for():
     kernels = compiled_for_hopper("""
 from ceiling_scout.kernels import *
 for kernel, name in (int4_linear, "int4"), (fp4_linear, "nvfp4"), (mxfp8_matmul, "mxfp8-e4m3-up"):
-    kernel(torch.ones(1, 256, dtype=torch.bfloat16), quantize_weight(torch.ones(128, 256), name))
+    kernel(torch.ones(16, 256, dtype=torch.bfloat16), quantize_weight(torch.ones(128, 256), name))
 """)
     assert len(kernels) == 3
     for kernel in kernels:
         ptx = kernel["ptx"]
         assert kernel["spilled_bytes"] == 0 and "fma.rn.bf16x2" in ptx and "shfl" not in ptx
         assert ptx.count("wgmma.wait_group") == ptx.count("wgmma.wait_group.sync.aligned 0") > 0
+
+
+@pytest.mark.parametrize(
+    ("name", "tokens", "outputs", "dtype", "portable_tile", "expected"),
+    [
+        ("mxfp8-e4m3-ocp", 8192, 8192, torch.bfloat16, None, 256),
+        ("mxfp8-e4m3-ocp", 8192, 8192, torch.float16, None, None),
+        ("int4", 256, 14336, torch.bfloat16, 256, 128),
+        ("int4", 64, 14336, torch.bfloat16, 64, 64),
+        ("int4", 64, 4096, torch.bfloat16, 64, None),  # too few tiles
+        ("int4", 32, 14336, torch.bfloat16, 32, None),
+        ("int4", 256, 14337, torch.bfloat16, 256, None),
+    ],
+)
+def test_the_hopper_route_is_taken_where_it_pays(name, tokens, outputs, dtype, portable_tile, expected, monkeypatch):
+    monkeypatch.setattr(weight_only_hopper, "runs_gluon", lambda device: True)
+    monkeypatch.setattr(weight_only_hopper, "multiprocessors", lambda device: 132)
+    weight, x = uneven_weight(8, 8, name)._replace(shape=(outputs, 8)), torch.empty(tokens, 16, dtype=dtype)
+    assert weight_only_hopper.fastest_tile(x[:, :8], weight, portable_tile) == expected
+    assert weight_only_hopper.fastest_tile(x[:, 1:9], weight, portable_tile) is None
+
+
+def test_the_hopper_route_compiles_with_no_spills():
+    kernels = compiled_for_hopper("""
+from ceiling_scout.kernels import quantize_weight, weight_only_hopper
+for name, tile in ("int4", 64), ("nvfp4", 256), ("mxfp8-e4m3-up", 256):
+    x = torch.ones(128, 256, dtype=torch.float16 if name == "nvfp4" else torch.bfloat16)
+    weight_only_hopper.multiply(x, quantize_weight(x, name), x[0, :128], x.new_empty(128, 128), tile)
+""")
+    assert len(kernels) == 3
+    assert all(kernel["spilled_bytes"] == 0 and kernel["shared_bytes"] <= 227 * 1024 for kernel in kernels)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+@pytest.mark.parametrize("tile", [64, 128, 256])
+@pytest.mark.parametrize("name", KERNELS)
+def test_the_hopper_route(name, tile, dtype, monkeypatch):
+    if not weight_only_hopper.runs_gluon(random(1).device):
+        pytest.skip("needs Hopper and the Triton that the kernel was written for")
+    monkeypatch.setattr(weight_only_hopper, "fastest_tile", lambda *facts: tile)
+    for tokens, outputs, inputs in (35, 8, 5), (301, 200, 1001), (1301, 8264, 100), (2101, 4104, 1100):
+        x, bias = random(tokens, 1104, dtype=dtype)[:, :inputs], random(outputs, dtype=dtype)
+        weight = uneven_weight(outputs, inputs, name)
+        y = weight_only._product(x, weight, bias)
+        assert_product_is_right(y, x, weight.dequantize(), bias)
+        assert all(torch.equal(y, weight_only._product(x, weight, bias)) for _ in range(10))
+
+
+@pytest.mark.gpu
+def test_gradients_with_many_tokens():
+    weight = uneven_weight(1024, 512, "int4")
+    assert_matches_eager(
+        lambda x, bias: int4_linear(x, weight, bias),
+        lambda x, bias: linear(x, weight.dequantize(x.dtype), bias),
+        [random(2, 100, 512, dtype=HALF), random(1024, dtype=HALF)],
+    )
+
+
+@pytest.mark.gpu
+def test_more_than_two_to_the_31_inputs_and_results():
+    x, weight = random(4099, 8192, dtype=HALF).repeat(65, 1), uneven_weight(8192, 8192, "mxfp8-e4m3-ocp")
+    assert_product_is_right(mxfp8_matmul(x, weight)[-300:], x[-300:], weight.dequantize())
 
 
 @pytest.mark.gpu
@@ -155,13 +266,14 @@ def test_more_than_two_to_the_31_weights(name, kernel):
     part = uneven_weight(4096, 8192, name)
     codes, scales = part.codes.repeat(65, 1, 1, 1), part.scales.repeat(65, 1, 1, 1)
     weight, x = part._replace(shape=(65 * 4096, 8192), codes=codes, scales=scales), random(257, 8192, dtype=HALF)
-    for tokens in (x[:16], x):
+    for tokens in (x[:1], x[:16], x[:128], x):
         assert_product_is_right(kernel(tokens, weight)[:, -4096:], tokens, part.dequantize())
 
 
 @pytest.mark.gpu
-def test_in_a_cuda_graph_and_on_two_streams():
-    x, weight = random(16, 4096, dtype=HALF), uneven_weight(1024, 4096, "int4")
+@pytest.mark.parametrize("tokens", [1, 16, 200])
+def test_in_a_cuda_graph_and_on_two_streams(tokens):
+    x, weight = random(tokens, 4096, dtype=HALF), uneven_weight(1024, 4096, "int4")
     int4_linear(x, weight)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

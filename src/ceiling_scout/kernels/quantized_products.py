@@ -87,7 +87,8 @@ class _FrozenWeight(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, bias: Tensor | None, product: Product, *fields: Any) -> Tensor:
         ctx.format, ctx.shape = fields[:2]
         ctx.save_for_backward(*fields[2:])
-        return product(x, QuantizedWeight(*fields), bias)
+        # The library's product may be a view, and autograd would forbid a write in place to that.
+        return product(x, QuantizedWeight(*fields), bias).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -5,16 +5,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ceiling_scout.kernels.launching import as_rows, define_op, next_power_of_two
+from ceiling_scout.kernels import weight_only_hopper
+from ceiling_scout.kernels.launching import as_rows, define_op, multiprocessors, next_power_of_two
 from ceiling_scout.kernels.overlap import can_overlap, overlap_options
 from ceiling_scout.kernels.packing import LAYOUTS, QuantizedWeight, group_of
 from ceiling_scout.kernels.quantized_products import check, check_format, dense, has_kernel, with_gradients
 from ceiling_scout.kernels.split_sums import most_splits, split_for
 from ceiling_scout.kernels.tuning import Tuner
 
-MOST_FUSED_TOKENS = 256  # beyond one tile of tokens, unpacking once for cuBLAS is less work
+MOST_FUSED_TOKENS = 256  # of the portable kernel: beyond one tile, unpacking once for cuBLAS is less work
 
 _PAIRED_FMA = (8, 0)
+_LEAST_TILE, _SLICED_TOKENS, _MOST_SLICES = 16, 4, 8
 _LARGE_WEIGHT, _HUGE_WEIGHT = 2**25, 2**27
 
 
@@ -66,7 +68,9 @@ def _launches(element: str, tokens: int, size: str) -> list[Launch]:
     if tokens <= 32:
         few = [Launch(64, 4, 4, 2), *(Launch(64, 4, 3, programs, streamed=True) for programs in (6, 7))]
         many = [Launch(64, 4, 4, 4), Launch(128, 4, 4, 2)]
-        return few + many if size == "small" else many + few
+        if size == "small":
+            return few + many
+        return few[::-1] + many if tokens == _SLICED_TOKENS else many + few
     if tokens == 64:
         return [Launch(64, 4, 4, 2), Launch(128, 8, 4, 2)]
     deepest = 3 if tokens == 256 and element in ("int4", "e2m1") else 4
@@ -76,6 +80,15 @@ def _launches(element: str, tokens: int, size: str) -> list[Launch]:
 _TUNER = Tuner("weight_only", _launches)
 
 
+def _slices(tokens: int, steps: int, room: int) -> int:
+    """How many slices of the inputs a tile holds side by side. There is `room` for that many times the tiles."""
+    slices = 1
+    if tokens <= _SLICED_TOKENS:
+        while 2 * slices <= min(room, _MOST_SLICES, _LEAST_TILE // tokens) and steps % (2 * slices) == 0:
+            slices *= 2
+    return slices
+
+
 def _allocate(x: Tensor, _: Tensor, __: Tensor, ___: Tensor, bias: Tensor | None, format: str, outputs: int) -> Tensor:
     return x.new_empty((*x.shape[:-1], outputs))
 
@@ -83,30 +96,43 @@ def _allocate(x: Tensor, _: Tensor, __: Tensor, ___: Tensor, bias: Tensor | None
 def _launch(
     x: Tensor, codes: Tensor, scales: Tensor, factor: Tensor, bias: Tensor | None, format: str, outputs: int
 ) -> Tensor:
-    inputs = x.shape[-1]
-    tokens = x.numel() // inputs
-    if tokens > MOST_FUSED_TOKENS or not takes(x):
-        weight = QuantizedWeight(format, (outputs, inputs), codes, scales, factor)
-        with torch.autocast(x.device.type, enabled=False):
-            return torch.nn.functional.linear(x, dense(weight, x.dtype), bias).contiguous()
+    weight = QuantizedWeight(format, (outputs, x.shape[-1]), codes, scales, factor)
+    if not takes(x):
+        return _through_cublas(x, weight, bias)
+    rows, bias = as_rows(x), None if bias is None else bias.contiguous()
+    portable_tile = max(_LEAST_TILE, next_power_of_two(len(rows))) if len(rows) <= MOST_FUSED_TOKENS else None
+    hopper_tile = weight_only_hopper.fastest_tile(rows, weight, portable_tile)
+    if not (tile := hopper_tile or portable_tile):
+        return _through_cublas(x, weight, bias)
+    y = _allocate(x, codes, scales, factor, bias, format, outputs)
+    (weight_only_hopper.multiply if hopper_tile else _multiply)(rows, weight, bias, y.view(-1, outputs), tile)
+    return y
+
+
+def _through_cublas(x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
+    with torch.autocast(x.device.type, enabled=False):
+        return torch.nn.functional.linear(x, dense(weight, x.dtype), bias).contiguous()
+
+
+def _multiply(x: Tensor, weight: QuantizedWeight, bias: Tensor | None, y: Tensor, tile_tokens: int) -> None:
     from ceiling_scout.kernels.triton_code.weight_only import weight_only_product
 
-    y, rows = _allocate(x, codes, scales, factor, bias, format, outputs), as_rows(x)
-    bias = None if bias is None else bias.contiguous()
-    layout, steps, tile_tokens = LAYOUTS[format], codes.shape[1], max(16, next_power_of_two(tokens))
+    tokens, (outputs, inputs), layout, steps = len(x), weight.shape, LAYOUTS[weight.format], weight.codes.shape[1]
 
     def run(launch: Launch) -> None:
-        grid, partials, tickets = split_for(y, -(-outputs // launch.rows), steps, tile_tokens, launch.programs_per_sm)
+        room = launch.programs_per_sm * multiprocessors(x.device) // -(-outputs // launch.rows)
+        slices = _slices(tokens, steps, room)
+        tiles = -(-outputs * slices // launch.rows)
+        grid, partials, tickets = split_for(y, tiles, steps // slices, tile_tokens, launch.programs_per_sm)
         weight_only_product[grid](
-            rows, codes, scales, factor, bias, y, partials, tickets, rows.stride(0), tokens, outputs, inputs, steps,
-            layout.element, group_of(format), layout.step, tile_tokens, launch.rows, launch.warps,
-            most_splits(tile_tokens), launch.streamed, num_warps=launch.warps, num_stages=launch.stages,
+            x, weight.codes, weight.scales, weight.factor, bias, y, partials, tickets, x.stride(0), tokens, outputs,
+            inputs, steps, layout.element, group_of(weight.format), layout.step, tile_tokens, launch.rows, launch.warps,
+            slices, most_splits(tile_tokens), launch.streamed, num_warps=launch.warps, num_stages=launch.stages,
             maxnreg=launch.registers, **overlap_options(can_overlap(x.device)),
         )  # fmt: skip
 
     size = "huge" if outputs * inputs > _HUGE_WEIGHT else "large" if outputs * inputs > _LARGE_WEIGHT else "small"
-    _TUNER.run(x.device, (layout.element, tile_tokens, size), run)
-    return y
+    _TUNER.run(x.device, (layout.element, _SLICED_TOKENS if tokens <= _SLICED_TOKENS else tile_tokens, size), run)
 
 
 _op = define_op(

@@ -41,10 +41,10 @@ def new_ring(descriptor, STAGES: gl.constexpr):
 
 
 @gluon.jit
-def new_signals(STAGES: gl.constexpr):
+def new_signals(STAGES: gl.constexpr, ARRIVALS: gl.constexpr = 1):
     signals = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(STAGES):
-        mbarrier.init(signals.index(stage), count=1)
+        mbarrier.init(signals.index(stage), count=ARRIVALS)
     return signals
 
 

@@ -11,7 +11,7 @@ class Int4(NarrowWeights):
     tolerance = 0.5
 
     format = "int4"
-    most_tokens = weight_only.MOST_FUSED_TOKENS  # with more, the 16-bit weights are both faster and exact
+    most_tokens = weight_only.MOST_FUSED_TOKENS  # with more, the 16-bit weights are about as fast, and exact
     is_supported = weight_only.takes
 
 
