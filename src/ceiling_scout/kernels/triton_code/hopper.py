@@ -4,6 +4,8 @@ Tiles arrive through rings of buffers. In one of STAGES, load number n fills buf
 n // STAGES of that buffer's signal.
 """
 
+import functools
+
 from triton._C.libtriton import ir
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -13,8 +15,12 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 
 def described(tensor, tile):
-    dtype = getattr(gl, str(tensor.dtype).removeprefix("torch."))
-    return TensorDescriptor.from_tensor(tensor, tile, gl.NVMMASharedLayout.get_default_for(tile, dtype))
+    return TensorDescriptor.from_tensor(tensor, tile, _tile_layout(tensor.dtype, *tile))
+
+
+@functools.cache  # it takes the host longer than the rest of a descriptor
+def _tile_layout(dtype, *tile):
+    return gl.NVMMASharedLayout.get_default_for(list(tile), getattr(gl, str(dtype).removeprefix("torch.")))
 
 
 @builtin
