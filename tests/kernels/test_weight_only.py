@@ -19,6 +19,7 @@ from ceiling_scout.kernels import (
     weight_only,
     weight_only_hopper,
 )
+from ceiling_scout.kernels.quantized_products import dense
 
 KERNELS = {
     "int4": int4_linear,
@@ -61,6 +62,7 @@ def test_batched_strided_and_single_inputs():
     wide = random(2, 3, 400, dtype=HALF)
     for x in (wide[..., 1:201], wide[..., ::2], wide[0, 0, :200], wide[:1, :1, :200].expand(2, 3, 200)):
         check("nvfp4", x, 60)
+    check("nvfp4", random(130, 2, 200, dtype=HALF).transpose(0, 1), 60)  # through cuBLAS
 
 
 @pytest.mark.gpu
@@ -176,16 +178,18 @@ def test_its_work_is_counted():
     assert unpacking.written_bytes == 2 * 64 * 256
 
 
-def test_on_hopper_weights_go_to_wgmma_in_pairs_and_each_step_is_waited_for():
-    kernels = compiled_for_hopper("""
+@pytest.mark.parametrize("tokens", [1, 16])
+def test_on_hopper_weights_go_to_wgmma_in_pairs_and_each_step_is_waited_for(tokens):
+    kernels = compiled_for_hopper(f"""
 from ceiling_scout.kernels import *
 for kernel, name in (int4_linear, "int4"), (fp4_linear, "nvfp4"), (mxfp8_matmul, "mxfp8-e4m3-up"):
-    kernel(torch.ones(16, 256, dtype=torch.bfloat16), quantize_weight(torch.ones(128, 256), name))
+    kernel(torch.ones({tokens}, 256, dtype=torch.bfloat16), quantize_weight(torch.ones(128, 256), name))
 """)
     assert len(kernels) == 3
     for kernel in kernels:
         ptx = kernel["ptx"]
-        assert kernel["spilled_bytes"] == 0 and "fma.rn.bf16x2" in ptx and "shfl" not in ptx
+        assert kernel["spilled_bytes"] == 0 and "fma.rn.bf16x2" in ptx
+        assert "shfl" not in (ptx if tokens == 16 else ptx[: ptx.rindex("wgmma.wait_group")])  # slices are added after
         assert ptx.count("wgmma.wait_group") == ptx.count("wgmma.wait_group.sync.aligned 0") > 0
 
 
@@ -268,6 +272,7 @@ def test_more_than_two_to_the_31_weights(name, kernel):
     weight, x = part._replace(shape=(65 * 4096, 8192), codes=codes, scales=scales), random(257, 8192, dtype=HALF)
     for tokens in (x[:1], x[:16], x[:128], x):
         assert_product_is_right(kernel(tokens, weight)[:, -4096:], tokens, part.dequantize())
+    assert torch.equal(dense(weight, HALF)[-4096:], dense(part, HALF))  # on Hopper no product above unpacks it
 
 
 @pytest.mark.gpu

@@ -160,11 +160,11 @@ def _many_tokens(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, 
                 left, x_scales, right, *rest, launch.tokens, num_warps=launch.warps, num_stages=launch.stages
             )
         else:
-            from ceiling_scout.kernels.triton_code.fp8_hopper import described, fp8_many_tokens_on_hopper
+            from ceiling_scout.kernels.triton_code.fp8_hopper import fp8_many_tokens_on_hopper
 
             fp8_many_tokens_on_hopper[(min(tiles, multiprocessors(x.device)),)](
-                described(x_codes, 64), x_scales, described(codes, BLOCK), *rest,
-                num_warps=launch.warps,
+                describe(x_codes, [64, BLOCK], for_gluon=True), x_scales,
+                describe(codes, [BLOCK, BLOCK], for_gluon=True), *rest, num_warps=launch.warps,
             )  # fmt: skip
 
     routes = "gluon" if runs_gluon(x.device) else "triton"

@@ -103,7 +103,7 @@ def _launch(
     portable_tile = max(_LEAST_TILE, next_power_of_two(len(rows))) if len(rows) <= MOST_FUSED_TOKENS else None
     hopper_tile = weight_only_hopper.fastest_tile(rows, weight, portable_tile)
     if not (tile := hopper_tile or portable_tile):
-        return _through_cublas(x, weight, bias)
+        return _through_cublas(rows.view(x.shape), weight, bias)  # or a strided x would be copied again
     y = _allocate(x, codes, scales, factor, bias, format, outputs)
     (weight_only_hopper.multiply if hopper_tile else _multiply)(rows, weight, bias, y.view(-1, outputs), tile)
     return y

@@ -1,8 +1,7 @@
 """`fp8_many_tokens` again, in Gluon, so that the tensor cores need not wait while sums are scaled.
 
 One warp loads, and two warpgroups multiply in turns: while one scales its sums, the other has the tensor
-cores. Step number n fills buffer n % STAGES and completes phase n // STAGES of its signals. Programs stay for many
-tiles, so the next tile loads while the last is written.
+cores. Programs stay for many tiles, so the next tile loads while the last is written.
 """
 
 from triton.experimental import gluon
@@ -14,16 +13,11 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma,
     warpgroup_mma_wait,
 )
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from ceiling_scout.kernels.triton_code.fp8_linears import tile_of, write_tile
+from ceiling_scout.kernels.triton_code.hopper import new_ring, new_signals, settled, wait_for
 
 STAGES = gl.constexpr(4)
-
-
-def described(codes, rows):
-    tile = [rows, 128]
-    return TensorDescriptor.from_tensor(codes, tile, gl.NVMMASharedLayout.get_default_for(tile, gl.float8e4nv))
 
 
 @gluon.jit
@@ -35,19 +29,13 @@ def _load(XCodes, Codes, rings, token_tiles, blocks, steps):
         for step in range(steps):
             stage = number % STAGES
             signal = filled.index(stage)
-            mbarrier.wait(emptied.index(stage), (number // STAGES & 1) ^ 1)  # the first round passes at once
+            wait_for(emptied, number + STAGES)  # the round before, by parity: the first passes at once
             mbarrier.expect(signal, 4 * XCodes.block_type.nbytes + Codes.block_type.nbytes)
             tma.async_copy_global_to_shared(Codes, [block * 128, step * 128], signal, weights.index(stage))
             for part in gl.static_range(4):
                 corner = [tile * 256 + part * 64, step * 128]
                 tma.async_copy_global_to_shared(XCodes, corner, signal, xs.index(stage * 4 + part))
             number += 1
-
-
-@gluon.jit
-def _settled(total):
-    """Keeps the arithmetic ahead of the next product, whose sums need the same registers."""
-    return gl.inline_asm_elementwise("", "=r,0", [total], gl.float32, is_pure=False, pack=1)
 
 
 @gluon.jit
@@ -88,14 +76,14 @@ def _multiply(
         scale, upper_x, lower_x = gl.load(scales), gl.load(x_scales), gl.load(x_scales + 64)
         for step in range(1, steps + 1):
             stage = number % STAGES
-            mbarrier.wait(filled.index(stage), number // STAGES & 1)
+            wait_for(filled, number)
             upper_scale, lower_scale = (upper_x * scale)[:, None], (lower_x * scale)[:, None]
             ahead = gl.minimum(step, steps - 1)  # read a step early, to hide the wait
             scale = gl.load(scales + ahead)
             upper_x, lower_x = gl.load(x_scales + ahead * padded), gl.load(x_scales + ahead * padded + 64)
             right = weights.index(stage).permute([1, 0])
             sums = _product(xs.index(stage * 4 + PART), right, unset, PART)
-            upper = _settled(upper + sums.to(gl.float32) * upper_scale)
+            upper = settled(upper + sums.to(gl.float32) * upper_scale)  # ahead of the next product
             sums = _product(xs.index(stage * 4 + PART + 1), right, sums, PART)  # the same registers
             gl.thread_barrier()  # one thread signals for all four warps
             mbarrier.arrive(emptied.index(stage))
@@ -117,16 +105,10 @@ def _multiply(
 def fp8_many_tokens_on_hopper(
     XCodes, XScales, Codes, Scales, Bias, Y, tokens, padded, outputs, steps, HALF_SUMS: gl.constexpr
 ):
-    xs = gl.allocate_shared_memory(gl.float8e4nv, [4 * STAGES, 64, 128], XCodes.layout)
-    weights = gl.allocate_shared_memory(gl.float8e4nv, [STAGES, 128, 128], Codes.layout)
-    filled = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    emptied = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    for stage in gl.static_range(STAGES):
-        mbarrier.init(filled.index(stage), count=1)
-        mbarrier.init(emptied.index(stage), count=2)
+    rings = (new_ring(XCodes, 4 * STAGES), new_ring(Codes, STAGES), new_signals(STAGES), new_signals(STAGES, 2))
     fence_async_shared()
     BIASED: gl.constexpr = Bias is not None
-    rings, bias = (xs, weights, filled, emptied), Bias if BIASED else Y
+    bias = Bias if BIASED else Y
     gl.warp_specialize(
         [
             (

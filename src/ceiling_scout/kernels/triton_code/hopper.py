@@ -20,7 +20,8 @@ def described(tensor, tile):
 
 @functools.cache  # it takes the host longer than the rest of a descriptor
 def _tile_layout(dtype, *tile):
-    return gl.NVMMASharedLayout.get_default_for(list(tile), getattr(gl, str(dtype).removeprefix("torch.")))
+    name = str(dtype).removeprefix("torch.").replace("float8_e4m3fn", "float8e4nv")
+    return gl.NVMMASharedLayout.get_default_for(list(tile), getattr(gl, name))
 
 
 @builtin
@@ -63,6 +64,13 @@ def retire(signals, STAGES: gl.constexpr):
 @gluon.jit
 def wait_for(signals, number, wanted=True):
     mbarrier.wait(signals.index(number % signals.shape[0]), number // signals.shape[0] & 1, wanted)
+
+
+@gluon.jit
+def settled(values):
+    """They are worked out here. The compiler would put that off until they are used."""
+    PACK: gl.constexpr = 32 // values.dtype.primitive_bitwidth
+    return gl.inline_asm_elementwise("", "=r,0", [values], values.dtype, is_pure=False, pack=PACK)
 
 
 @gluon.jit

@@ -15,7 +15,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from ceiling_scout.kernels.triton_code.fp8_linears import tile_of
-from ceiling_scout.kernels.triton_code.hopper import new_ring, new_signals, product_layout, wait_for
+from ceiling_scout.kernels.triton_code.hopper import new_ring, new_signals, product_layout, settled, wait_for
 from ceiling_scout.kernels.triton_code.unpacking import unpack
 
 
@@ -67,7 +67,7 @@ def _weights(rings, number, factor, PART: gl.constexpr, ELEMENT: gl.constexpr, G
     word = gl.arange(0, 4, gl.SliceLayout(0, gl.SliceLayout(1, packed.type.layout)))[None, :][:, None, :]
     weights = unpack(packed, early, late, word, None if xs.dtype.is_bf16() else factor, ELEMENT, GROUP, xs.dtype)
     weights = gl.convert_layout(weights, gl.DotOperandLayout(0, product_layout(xs.shape[1], 4), 2), assert_trivial=True)
-    return gl.inline_asm_elementwise("", "=r,0", [weights], xs.dtype, is_pure=False, pack=2)  # now, and not when used
+    return settled(weights)
 
 
 @gluon.jit
