@@ -64,7 +64,7 @@ def _multiply(
     token_tiles, blocks = padded // 256, gl.cdiv(outputs, 128)
     unset = gl.zeros([64, 128], gl.float16 if HALF_SUMS else gl.float32, SUMS)
     number = 0
-    if PART:
+    if PART and not HALF_SUMS:
         _meet("bar.arrive 8")
     for index in range(gl.program_id(0), token_tiles * blocks, gl.num_programs(0)):
         tile, block = tile_of(index, token_tiles, blocks)
@@ -82,9 +82,16 @@ def _multiply(
             scale = gl.load(scales + ahead)
             upper_x, lower_x = gl.load(x_scales + ahead * padded), gl.load(x_scales + ahead * padded + 64)
             right = weights.index(stage).permute([1, 0])
-            sums = _product(xs.index(stage * 4 + PART), right, unset, PART)
-            upper = settled(upper + sums.to(gl.float32) * upper_scale)  # ahead of the next product
-            sums = _product(xs.index(stage * 4 + PART + 1), right, sums, PART)  # the same registers
+            upper_codes, lower_codes = xs.index(stage * 4 + PART), xs.index(stage * 4 + PART + 1)
+            if HALF_SUMS:  # both fit in registers, so one is scaled while the other is multiplied, with no turns
+                early = warpgroup_mma(upper_codes, right, unset, use_acc=False, is_async=True)
+                late = warpgroup_mma(lower_codes, right, unset, use_acc=False, is_async=True)
+                upper = settled(upper + warpgroup_mma_wait(1, [early]).to(gl.float32) * upper_scale)
+                sums = warpgroup_mma_wait(0, [late])
+            else:
+                sums = _product(upper_codes, right, unset, PART)
+                upper = settled(upper + sums * upper_scale)
+                sums = _product(lower_codes, right, sums, PART)  # the same registers
             gl.thread_barrier()  # one thread signals for all four warps
             mbarrier.arrive(emptied.index(stage))
             lower += sums.to(gl.float32) * lower_scale
@@ -97,7 +104,7 @@ def _multiply(
         column = block * 128 + gl.arange(0, 128, gl.SliceLayout(0, ROWS))[None, :]
         write_tile(gl.convert_layout(upper.to(Y.dtype.element_ty), ROWS), Y, token, column, tokens, outputs)
         write_tile(gl.convert_layout(lower.to(Y.dtype.element_ty), ROWS), Y, token + 64, column, tokens, outputs)
-    if not PART:
+    if not PART and not HALF_SUMS:
         _meet("bar.sync 8")  # the last arrival
 
 
