@@ -10,6 +10,7 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from pathlib import Path
 
 import torch
@@ -104,6 +105,10 @@ def save(name, rows, command, **further):
             versions[library] = importlib.metadata.version(library)
     results = {"gpu": versions.pop("device"), "versions": versions, "command": command, **further, "rows": rows}
     write_atomically(RESULTS / f"{name}.json", json.dumps(results, indent=2) + "\n")
+
+
+def now():
+    return datetime.now(UTC).isoformat(timespec="minutes")
 
 
 def saved_rows(name):

@@ -5,7 +5,7 @@ A job is timed over batches that no variant has seen, after each has been warmed
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -27,13 +27,20 @@ def _built(make, dtype=torch.bfloat16):
         return make().to(dtype)
 
 
+def _lengths(count, median, longest):
+    return (median * (0.6 * torch.randn(count)).exp()).clamp(8, longest).long()
+
+
 def _texts(vocab, batch, median, longest, side="right", multiple=1):
     """Log-normal lengths, padded to the longest of the batch, as a tokenizer or a collator does."""
-    lengths = (median * (0.6 * torch.randn(batch)).exp()).clamp(8, longest).long()
+    return _padded(vocab, _lengths(batch, median, longest), longest, side, multiple)
+
+
+def _padded(vocab, lengths, longest, side, multiple):
     width = -(-int(lengths.max()) // multiple) * multiple
     mask = (torch.arange(width) < lengths[:, None]).long()
     mask = mask.flip(1) if side == "left" else mask
-    ids = torch.randint(3, vocab, (batch, int(longest) + multiple))[:, :width] * mask
+    ids = torch.randint(3, vocab, (len(lengths), int(longest) + multiple))[:, :width] * mask
     return {"input_ids": ids.to(DEVICE), "attention_mask": mask.to(DEVICE)}
 
 
@@ -227,5 +234,65 @@ def hybrid_prefill():
     return Job(model.eval(), torch.no_grad()(lambda batch: model(**batch).logits), draw)
 
 
-TRAINING = (lora_sft, full_sft, classifier_finetune, vit_finetune, moe_train)
-INFERENCE = (embed, chat_one, chat_batch, transcribe, denoise_unet, denoise_dit, hybrid_prefill)
+def embed_sorted():
+    """A batch from 4,096 texts that were sorted by length, as sentence-transformers sorts them."""
+
+    def draw(multiple=1):
+        batches = _lengths(4096, 128, 512).sort().values.view(-1, 64)
+        return _padded(30522, batches[torch.randint(len(batches), ())], 512, "right", multiple)
+
+    return replace(embed(), draw=draw)
+
+
+def lora_sft_checkpointed():
+    """With gradient checkpointing, as TRL turns it on."""
+    job = lora_sft()
+    job.model.gradient_checkpointing_enable({"use_reentrant": False})
+    return job
+
+
+def _chat(config, batch):
+    """Built in 16 bits from the start, as `from_pretrained` does it: float32 would need twice the memory."""
+    with torch.device(DEVICE):
+        model = T.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+
+    def draw(multiple=1):
+        return _texts(config.vocab_size, batch, 200, 1024, "left", multiple)
+
+    return _generating(model, draw, 64, do_sample=False, pad_token_id=0)
+
+
+def _llama_8b():
+    sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
+    return T.LlamaConfig(num_hidden_layers=32, vocab_size=128256, max_position_embeddings=8192, **sizes)
+
+
+def chat_8b_1():
+    return _chat(_llama_8b(), 1)
+
+
+def chat_8b_8():
+    return _chat(_llama_8b(), 8)
+
+
+def chat_8b_64():
+    return _chat(_llama_8b(), 64)
+
+
+def chat_moe():
+    """Six layers of Qwen3-30B-A3B, with a small vocabulary so that the head stays a small part of the work."""
+    sizes = {"hidden_size": 2048, "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128}
+    experts = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True}
+    return _chat(T.Qwen3MoeConfig(num_hidden_layers=6, vocab_size=16384, **sizes, **experts), 1)
+
+
+def chat_hybrid():
+    """Qwen3.5-2B: three gated delta layers to each of attention. No extra kernel package is installed."""
+    sizes = {"hidden_size": 2048, "intermediate_size": 6144, "num_attention_heads": 8, "num_key_value_heads": 2}
+    config = T.Qwen3_5TextConfig(num_hidden_layers=24, linear_num_value_heads=16, tie_word_embeddings=True, **sizes)
+    return _chat(config, 8)
+
+
+TRAINING = (lora_sft, lora_sft_checkpointed, full_sft, classifier_finetune, vit_finetune, moe_train)
+GENERATING = (chat_one, chat_batch, transcribe, chat_8b_1, chat_8b_8, chat_8b_64, chat_moe, chat_hybrid)
+INFERENCE = (embed, embed_sorted, denoise_unet, denoise_dit, hybrid_prefill, *GENERATING)

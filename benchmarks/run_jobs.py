@@ -1,17 +1,23 @@
-"""Whole jobs on new batches: ours and each rival in a process of its own, on the same batches.
+"""Whole jobs on new batches: ours and each rival, on the same batches. Each adds to results/jobs.json.
 
-python benchmarks/run_jobs.py embed ours        # or eager, torch.compile, expert, Liger; adds to results/jobs.json
+python benchmarks/run_jobs.py embed ours                           # alone in its process, so that it starts cold
+python benchmarks/run_jobs.py chat_8b_1 ours --allow int4
+python benchmarks/run_jobs.py embed embed_sorted eager expert      # rivals are timed warm, so they may share one
 """
 
 import argparse
+import gc
 import statistics
+import sys
 import time
+import traceback
 
 import jobs
 import sharing
 import torch
 from filelock import FileLock
-from harness import save, saved_rows
+from harness import now, save, saved_rows
+from torch._inductor.cudagraph_trees import reset_cudagraph_trees
 
 import ceiling_scout as cs
 from ceiling_scout.hardware.memory import held_bytes, peak_bytes
@@ -19,18 +25,31 @@ from ceiling_scout.hardware.timer import synchronize
 from ceiling_scout.utils.files import cache_dir
 
 JOBS = {build.__name__: build for build in (*jobs.TRAINING, *jobs.INFERENCE)}
-# For the real tokens, at 750 TFLOP/s and 3 TB/s.
+# For the real tokens, at 750 TFLOP/s and 3 TB/s. Each decoding step reads the weights that it uses and the cache once.
+# Checkpointing adds a forward pass through the layers.
 FLOORS_MS = {"embed": 2.3, "classifier_finetune": 4.5, "vit_finetune": 10, "lora_sft": 15, "full_sft": 17}
 FLOORS_MS |= {"moe_train": 18, "chat_one": 27, "chat_batch": 79, "transcribe": 37, "denoise_unet": 8.6}
-FLOORS_MS |= {"denoise_dit": 10.5, "hybrid_prefill": 0.9}
-GENERATING = ("chat_one", "chat_batch", "transcribe")
+FLOORS_MS |= {"denoise_dit": 10.5, "hybrid_prefill": 0.9, "embed_sorted": 2.3, "lora_sft_checkpointed": 21}
+FLOORS_MS |= {"chat_8b_1": 322, "chat_8b_8": 357, "chat_8b_64": 650, "chat_moe": 18, "chat_hybrid": 93}
+GENERATING = [build.__name__ for build in jobs.GENERATING]
+RIVALS = ("eager", "torch.compile", "expert", "Liger")  # Liger is last, since it patches transformers for good
 TIMED_BATCHES = 20
+UNCAPTURED_CALLS = 3  # of `generate` with no CUDA graph: the host takes seconds for each, whatever the prompt
 ROUNDED_TO = 64  # the expert's lengths
 
 
 def drawn(job, seed, count, multiple=1):
+    """The texts have the same lengths, whatever they are padded to."""
     torch.manual_seed(seed)
-    return [job.draw(multiple) for _ in range(count)]
+    batches = []
+    for _ in range(count):
+        if multiple > 1:
+            with torch.random.fork_rng():
+                batches.append(job.draw(multiple))
+            job.draw()
+        else:
+            batches.append(job.draw())
+    return batches
 
 
 def mean_us(job, batches):
@@ -48,22 +67,24 @@ def peak_of(job, batches):
     return held_bytes() + peak_bytes(lambda: [job.run(batch) is None for batch in batches])
 
 
-def ours(case, first_steps):
+def ours(case, options):
     job = JOBS[case]()
-    plan = cs.optimize(job.model, job.run, job.optimizer, batches=drawn(job, 1, 6))
+    plan = cs.optimize(job.model, job.run, job.optimizer, options.allow, batches=drawn(job, 1, 6))
     steps_s = []
+    first_batches = options.first_steps or (20 if case in GENERATING else 200)
     torch.manual_seed(2)
     with sharing.alone():
-        for _ in range(20 if case in GENERATING else first_steps):
+        for _ in range(first_batches):
             batch = job.draw()
             synchronize()
             started_s = time.perf_counter()
             job.run(batch)
             synchronize()
             steps_s.append(time.perf_counter() - started_s)
-    batches = drawn(job, 0, TIMED_BATCHES)
+    batches = drawn(job, 0, options.batches)
     return {
         "ours_us": round(mean_us(job, batches), 1),  # once, so that it has seen none of them
+        "measured": now(),
         "peak_bytes": peak_of(job, batches),
         "search_s": round(plan.search_s),
         "worst_stall_s": round(max(steps_s) - statistics.median(steps_s), 2),
@@ -76,51 +97,97 @@ def ours(case, first_steps):
     }
 
 
-def rival(case, name):
+def eager(job, batches):
+    """With cuDNN's attention, which is PyTorch's choice on Hopper, or without it: whichever is faster."""
+    job.run(batches[0])
+    peak = peak_of(job, batches)
+    with_cudnn_us = mean_us(job, batches)
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        job.run(batches[0])
+        return min(with_cudnn_us, mean_us(job, batches)), {"eager_peak_bytes": peak}
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(True)
+
+
+def rival(case, name, options):
     """On shapes that it has seen, so that it pays for no cuDNN plan and records no graph."""
     if name == "Liger":
         from liger_kernel import transformers as liger
 
         for family in ("llama", "qwen3", "qwen3_moe"):
             getattr(liger, f"apply_liger_kernel_to_{family}")()
-    job, is_expert = JOBS[case](), name == "expert"
-    if case in GENERATING and is_expert:
+    job, is_expert, is_generating = JOBS[case](), name == "expert", case in GENERATING
+    count = min(options.batches, UNCAPTURED_CALLS) if is_generating and not is_expert else options.batches
+    batches = drawn(job, 0, count, ROUNDED_TO if is_expert else 1)
+    if name == "eager":
+        return eager(job, batches)
+    torch._dynamo.config.recompile_limit = 64
+    if is_generating and is_expert:
         job.model.generation_config.cache_implementation = "static"
     elif name in ("torch.compile", "expert"):
-        torch._dynamo.config.recompile_limit = 64
         job.model.forward = torch.compile(job.model.forward, mode="reduce-overhead" if is_expert else "default")
     run = job.run
     job.run = lambda batch: (torch.compiler.cudagraph_mark_step_begin(), run(batch))[1]
-    batches = drawn(job, 0, TIMED_BATCHES, ROUNDED_TO if is_expert else 1)
-    for batch in batches * (3 if is_expert else 1):
+    # A shape's graph is recorded at its second step, and one call of `generate` has many.
+    for batch in batches * (3 if is_expert and not is_generating else 1):
         job.run(batch)
-    found = {"peers_us": {name: round(min(mean_us(job, batches) for _ in range(1 + (name != "eager"))), 1)}}
-    return found | ({"eager_peak_bytes": peak_of(job, batches)} if name == "eager" else {})
+    return min(mean_us(job, batches) for _ in range(1 if is_generating else 2)), {}
+
+
+def measure(case, variant, options):
+    torch.manual_seed(0)
+    if variant != "ours":
+        us, more = rival(case, variant, options)
+        return {"peers_us": {variant: round(us, 1)}} | more
+    found = ours(case, options)
+    return {"allowed": {" ".join(options.allow): found}} if options.allow else found
 
 
 def keep(case, found):
+    gpu = torch.cuda.get_device_name()
     with FileLock(cache_dir() / "jobs.lock"):
         rows = {row["case"]: row for row in saved_rows("jobs")}
-        row = rows.setdefault(case, {"case": case, "floor_us": FLOORS_MS[case] * 1e3})
-        peers = row.get("peers_us", {}) | found.get("peers_us", {})
-        row |= found | {"peers_us": peers, "gpu": torch.cuda.get_device_name()}
-        if peers:
-            row["peer"], row["peer_us"] = min(peers.items(), key=lambda item: item[1])
+        row = rows[case] if case in rows and rows[case]["gpu"] == gpu else {}  # a row's times are from one card
+        merged = {key: row.get(key, {}) | found[key] for key in ("peers_us", "allowed") if key in found}
+        rows[case] = row = row | {"case": case, "floor_us": FLOORS_MS[case] * 1e3, "gpu": gpu} | found | merged
+        if row.get("peers_us"):
+            row["peer"], row["peer_us"] = min(row["peers_us"].items(), key=lambda item: item[1])
         save("jobs", [rows[name] for name in JOBS if name in rows], "python benchmarks/run_jobs.py JOB VARIANT")
 
 
+def free():
+    torch._dynamo.reset()
+    reset_cudagraph_trees()
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
 def main():
-    parser = argparse.ArgumentParser(description="Time one variant of one job.")
-    parser.add_argument("case", choices=JOBS)
-    parser.add_argument("variant", choices=["ours", "eager", "torch.compile", "expert", "Liger"])
-    parser.add_argument("--first-steps", type=int, default=200, help="after the search, watched for stalls")
+    parser = argparse.ArgumentParser(description="Time variants of jobs.")
+    parser.add_argument("names", nargs="+", choices=[*JOBS, "ours", *RIVALS], metavar="JOB... VARIANT...")
+    parser.add_argument("--allow", action="append", default=[], choices=["int4", "fp8"], help="for ours")
+    parser.add_argument("--first-steps", type=int, help="after the search, watched for stalls (200, or 20 calls)")
+    parser.add_argument("--batches", type=int, default=TIMED_BATCHES, help="to time; with fewer, nothing is saved")
     options = parser.parse_args()
-    torch.manual_seed(0)
-    found = (
-        ours(options.case, options.first_steps) if options.variant == "ours" else rival(options.case, options.variant)
-    )
-    print(options.case, options.variant, found, flush=True)
-    keep(options.case, found)
+    runs = [
+        (case, name) for name in ("ours", *RIVALS) if name in options.names for case in options.names if case in JOBS
+    ]
+    if not runs or ("ours" in options.names and len(runs) > 1):
+        parser.error("name one job and ours, or any jobs and any rivals")
+    failed = False
+    for case, variant in runs:
+        started_s = sharing.clock_s()
+        try:
+            found = measure(case, variant, options)
+            print(case, variant, found, f"after {sharing.clock_s() - started_s:.0f} s", flush=True)
+            if options.batches >= TIMED_BATCHES:
+                keep(case, found)
+        except Exception:  # a failure loses no other
+            traceback.print_exc()
+            failed = True
+        free()
+    sys.exit(failed)
 
 
 if __name__ == "__main__":
