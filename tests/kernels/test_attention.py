@@ -76,7 +76,7 @@ def test_the_rate(dropout):
 
 @pytest.mark.parametrize("dropout", [2**-16, 0.1, 0.484, 0.485, 0.95])
 def test_the_threshold_drops_its_share_of_all_bit_patterns(dropout):
-    gain, threshold = op._dropout_scale_and_threshold(dropout)
+    gain, threshold = op.dropout_scale_and_threshold(dropout)
     patterns = torch.arange(2**16).to(torch.uint16).view(torch.float16)
     share = (patterns < patterns[threshold]).double().mean().item()
     assert abs(share - dropout) <= 2**-17 and gain * (1 - share) == pytest.approx(1)

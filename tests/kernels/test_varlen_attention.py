@@ -5,13 +5,20 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
-from kernel_checks import assert_close_as_eager, assert_matches_eager, results_and_gradients
+from kernel_checks import (
+    DEVICE,
+    DTYPES,
+    assert_close_as_eager,
+    assert_matches_eager,
+    compiled_for_hopper,
+    results_and_gradients,
+)
 from masked_attention import seeded
 
 from ceiling_scout.kernels.ops.varlen_attention.op import forward_op, is_supported, varlen_attention
 
 WINDOWS = [(None, None), (None, 0), (5, 0), (3, 2)]
-PLACES = [("cpu", torch.float32), pytest.param("cuda", torch.bfloat16, marks=pytest.mark.gpu)]
+PLACES = [("cpu", torch.float32), ("cpu", torch.float16), pytest.param("cuda", torch.bfloat16, marks=pytest.mark.gpu)]
 LENGTHS = [37, 1, 0, 130, 8, 0, 0]
 
 
@@ -51,6 +58,45 @@ def test_outputs_and_gradients(device, dtype, window, kv_heads):
         dense(window, scale=0.2),
         [x.detach().requires_grad_() for x in operands(device, dtype, kv_heads)],
     )
+
+
+@pytest.mark.parametrize(("size", "window"), [(32, (70, 70)), (128, (None, 0)), (48, (9, 0))])
+def test_other_head_sizes_and_windows_that_skip_tiles(size, window):
+    lengths = [3, 210] if DEVICE == "cpu" else [3, 1210, 64, 128, 777]
+    assert_matches_eager(
+        lambda *qkv: varlen_attention(*qkv, offsets(lengths, DEVICE), 2048, window=window),
+        dense(window, lengths),
+        operands(DEVICE, DTYPES[-1], 2, size, lengths),
+    )
+
+
+def test_more_sequences_than_one_round_of_the_search_finds():
+    lengths = [0] * 127 + [2, 70, 0, 5] + [0] * 170 + [3]
+    qkv = operands(DEVICE, DTYPES[-1], 4, 32, lengths)
+    ours = varlen_attention(*(x[:, :1] for x in qkv), offsets(lengths, DEVICE), 128)
+    eager = dense((None, None), lengths)
+    assert_close_as_eager(ours, eager(*qkv)[:, :1], eager(*(x.double() for x in qkv))[:, :1])
+
+
+def test_on_hopper_it_uses_the_tensor_cores_and_spills_nothing():
+    kernels = compiled_for_hopper("""
+from ceiling_scout.kernels.ops.varlen_attention.op import varlen_attention
+q = torch.ones(256, 2, 64, dtype=torch.bfloat16, requires_grad=True)
+varlen_attention(q, q, q, torch.tensor([0, 256], dtype=torch.int32), 256, window=(None, 0), dropout=0.1).backward(q)
+""")
+    assert len(kernels) == 3 and all("wgmma" in each["ptx"] and not each["spilled_bytes"] for each in kernels)
+
+
+@pytest.mark.gpu
+def test_past_two_to_the_31_elements():
+    lengths, last = [64] * (2**17 + 1) + [101], slice(-101, None)
+    q = torch.randn(sum(lengths), 4, 64, device="cuda", dtype=torch.bfloat16).requires_grad_()
+    out = varlen_attention(q, q, q, offsets(lengths, "cuda"), 128)
+    found = out[last].detach(), torch.autograd.grad(out, q, q.detach())[0][last]
+    eager, tail = dense((None, None), [101]), q[last].detach()
+    expected, exact = (results_and_gradients(lambda x: eager(x, x, x), [tail], [tail], wide)[0] for wide in (0, 1))
+    for three in zip(found, expected, exact, strict=True):
+        assert_close_as_eager(*three)
 
 
 @pytest.mark.gpu

@@ -44,9 +44,13 @@ def reference(q: Tensor, k: Tensor, v: Tensor, causal: bool, dropout: float, sca
     )
 
 
+def is_supported_rate(dropout: float) -> bool:
+    return 1 / _PATTERNS <= dropout <= _MAX_RATE
+
+
 def _is_supported(q: Tensor, k: Tensor, v: Tensor, dropout: float, scale: float | None) -> bool:
     return (
-        1 / _PATTERNS <= dropout <= _MAX_RATE
+        is_supported_rate(dropout)
         and (scale is None or scale > 0)
         and can_launch(q, k, v)
         and q.dtype != torch.float32
@@ -123,7 +127,7 @@ def _forward(
         _kernels(config).attention_forward[(batch * heads * -(-query_length // config.block_m),)](
             _tiled(q, config.block_m, config), _tiled(k, config.block_n, config), _tiled(v, config.block_n, config),
             _strided(out), lse, seed, heads, group, query_length, key_length, min(l2_heads, batch * heads),
-            scale, *_dropout_scale_and_threshold(dropout), causal, head_dim, **_constants(config),
+            scale, *dropout_scale_and_threshold(dropout), causal, head_dim, **_constants(config),
         )  # fmt: skip
 
     _FORWARD.run(q.device, (head_dim, use_gluon), run)
@@ -156,7 +160,7 @@ def _backward(
     batch, heads, query_length, head_dim = q.shape
     _, kv_heads, key_length, _ = k.shape
     l2_heads = min(max(1, _L2_SHARE_BYTES // (8 * query_length * head_dim)), batch * kv_heads)
-    dropout_scale, threshold = _dropout_scale_and_threshold(dropout)
+    dropout_scale, threshold = dropout_scale_and_threshold(dropout)
 
     def run(config: Config) -> None:
         tiles = batch * heads * -(-query_length // config.block_m)
@@ -233,7 +237,7 @@ def _check(q: Tensor, k: Tensor, v: Tensor, dropout: float) -> None:
         raise ValueError(f"The {q.shape[1]} heads of q must be a multiple of the {k.shape[1]} of k and v.")
 
 
-def _dropout_scale_and_threshold(dropout: float) -> tuple[float, int]:
+def dropout_scale_and_threshold(dropout: float) -> tuple[float, int]:
     """What kept weights are multiplied by, and the bits of the float16 that has that share of patterns below it."""
     dropped, negatives = round(dropout * _PATTERNS), 0x7C01  # from -inf, which is 0xFC00, to -0
     return 1 / (1 - dropped / _PATTERNS), 0xFC00 - dropped if dropped < negatives else dropped - negatives

@@ -1,4 +1,4 @@
-"""Variable-length attention: PyTorch's fused kernels on a GPU, and the plain formula elsewhere.
+"""Variable-length attention: our kernels on Hopper, PyTorch's on other GPUs, and the plain formula elsewhere.
 
 `torch.nn.attention.varlen` has no dropout, nor grouped heads before torch 2.13, so the ops beneath it are called.
 """
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ceiling_scout.compat import torch as private
+from ceiling_scout.kernels.ops.varlen_attention import launch
 
 Window = tuple[int | None, int | None]
 
@@ -65,21 +66,25 @@ def _forward(
     q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, max_seqlen: int, left: int, right: int, dropout: float,
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    if q.is_cuda and q.dtype != torch.float32:
+    is_ours = launch.takes(q, dropout, scale)
+    if q.is_cuda and q.dtype != torch.float32 and not is_ours:
         out, lse, rng_state, *_ = private.flash_attention_forward(
             *map(_aligned, (q, k, v)), cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, dropout,
             (left, right) == (-1, 0), False, scale=scale, window_size_left=left, window_size_right=right,
         )  # fmt: skip
         return out.contiguous(), lse, rng_state.view(torch.int64)
     lse, rng_state = _allocate_saved(q)
+    if dropout:
+        rng_state.random_()  # on the device, so that a replayed graph draws anew
+    if is_ours:
+        q, k, v = map(_aligned, (q, k, v))
+        return launch.forward(q, k, v, lse, cu_seqlens, rng_state, left, right, dropout, scale), lse, rng_state
     if q.is_cuda and not dropout and left < 0 and right <= 0:
         out, *_ = private.efficient_attention_forward(
             *(_aligned(_repeat_heads(x, q))[None] for x in (q, k, v)), None, cu_seqlens, cu_seqlens, max_seqlen,
             max_seqlen, 0.0, int(right == 0), False, scale=scale,
         )  # fmt: skip
         return out[0].contiguous(), lse, rng_state
-    if dropout:
-        rng_state.random_()
     with torch.autocast(q.device.type, enabled=False):
         sequences = _sequences((q, k, v), cu_seqlens, rng_state, left, right, dropout, scale)
         out = torch.cat([(weights * gain) @ values for (_, _, values), weights, gain in sequences], 1)
@@ -91,6 +96,9 @@ def _backward(
     grad_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, rng_state: Tensor, cu_seqlens: Tensor,
     max_seqlen: int, left: int, right: int, dropout: float, scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    if launch.takes(q, dropout, scale):
+        grad_out, q, k, v = map(_aligned, (grad_out, q, k, v))
+        return launch.backward(grad_out, q, k, v, out, lse, cu_seqlens, rng_state, left, right, dropout, scale)
     if not q.is_cuda or q.dtype == torch.float32:
         return _reference_backward(grad_out, q, k, v, rng_state, cu_seqlens, left, right, dropout, scale)
     grad_q, grad_k, grad_v = private.flash_attention_backward(
@@ -108,6 +116,7 @@ def _allocate_saved(q: Tensor) -> tuple[Tensor, Tensor]:
 
 def _aligned(x: Tensor) -> Tensor:
     fits = x.stride(2) == 1 and not (x.stride(0) % _ALIGNMENT or x.stride(1) % _ALIGNMENT or x.data_ptr() % 16)
+    fits = fits and x.stride(0) < 2**23  # for 32-bit offsets within a tile
     return x if fits else x.clone(memory_format=torch.contiguous_format)
 
 
@@ -170,7 +179,7 @@ def _gradients(ctx: Any, grad_out: Tensor | None, *_: Any) -> tuple[Tensor | Non
 
 def _redrawable(q: Tensor, ctx: Any) -> tuple[int, int, float, float]:
     _, left, right, dropout, scale = ctx.settings
-    if dropout and q.is_cuda and q.dtype != torch.float32:
+    if dropout and q.dtype != torch.float32 and (q.is_cuda or launch.takes(q, dropout, scale)):
         raise RuntimeError("FlashAttention with dropout has no second derivative. Take unpad out of the plan.")
     return left, right, dropout, scale
 
