@@ -12,6 +12,7 @@ import sys
 import time
 import traceback
 
+import flattened
 import jobs
 import sharing
 import torch
@@ -32,7 +33,9 @@ FLOORS_MS |= {"moe_train": 18, "chat_one": 27, "chat_batch": 79, "transcribe": 3
 FLOORS_MS |= {"denoise_dit": 10.5, "hybrid_prefill": 0.9, "embed_sorted": 2.3, "lora_sft_checkpointed": 21}
 FLOORS_MS |= {"chat_8b_1": 322, "chat_8b_8": 357, "chat_8b_64": 650, "chat_moe": 18, "chat_hybrid": 93}
 GENERATING = [build.__name__ for build in jobs.GENERATING]
-RIVALS = ("eager", "torch.compile", "expert", "Liger")  # Liger is last, since it patches transformers for good
+REWRITTEN = ("flattened", "flattened + Liger")  # by hand, and so recorded apart from the standard rivals
+# Liger's are last, since it patches transformers for good.
+RIVALS = ("eager", "torch.compile", "expert", *REWRITTEN, "Liger")
 TIMED_BATCHES = 20
 UNCAPTURED_CALLS = 3  # of `generate` with no CUDA graph: the host takes seconds for each, whatever the prompt
 ROUNDED_TO = 64  # the expert's lengths
@@ -127,6 +130,10 @@ def rival(case, name, options):
         job.model.generation_config.cache_implementation = "static"
     elif name in ("torch.compile", "expert"):
         job.model.forward = torch.compile(job.model.forward, mode="reduce-overhead" if is_expert else "default")
+    # Said at once, or the whole model is compiled for the first length, and then again for any.
+    for tensor in batches[0].values() if "attention_mask" in batches[0] and not is_generating else ():
+        if tensor.ndim == 2:
+            torch._dynamo.maybe_mark_dynamic(tensor, 1)
     run = job.run
     job.run = lambda batch: (torch.compiler.cudagraph_mark_step_begin(), run(batch))[1]
     # A shape's graph is recorded at its second step, and one call of `generate` has many.
@@ -135,8 +142,19 @@ def rival(case, name, options):
     return min(mean_us(job, batches) for _ in range(1 if is_generating else 2)), {}
 
 
+def rewritten(case, name, options):
+    job = JOBS[case]()
+    batches = [flattened.flatten(batch) for batch in drawn(job, 0, options.batches)]
+    job, errors = flattened.rewritten(case, job, with_liger="Liger" in name)
+    for batch in batches * 2:
+        job.run(batch)
+    return {"us": round(min(mean_us(job, batches) for _ in range(2)), 1), "errors": errors}
+
+
 def measure(case, variant, options):
     torch.manual_seed(0)
+    if variant in REWRITTEN:
+        return {"rewritten": {variant: rewritten(case, variant, options)}}
     if variant != "ours":
         us, more = rival(case, variant, options)
         return {"peers_us": {variant: round(us, 1)}} | more
@@ -149,7 +167,7 @@ def keep(case, found):
     with FileLock(cache_dir() / "jobs.lock"):
         rows = {row["case"]: row for row in saved_rows("jobs")}
         row = rows[case] if case in rows and rows[case]["gpu"] == gpu else {}  # a row's times are from one card
-        merged = {key: row.get(key, {}) | found[key] for key in ("peers_us", "allowed") if key in found}
+        merged = {key: row.get(key, {}) | found[key] for key in ("peers_us", "rewritten", "allowed") if key in found}
         rows[case] = row = row | {"case": case, "floor_us": FLOORS_MS[case] * 1e3, "gpu": gpu} | found | merged
         if row.get("peers_us"):
             row["peer"], row["peer_us"] = min(row["peers_us"].items(), key=lambda item: item[1])
@@ -175,6 +193,8 @@ def main():
     ]
     if not runs or ("ours" in options.names and len(runs) > 1):
         parser.error("name one job and ours, or any jobs and any rivals")
+    if any(name in REWRITTEN and not flattened.has_rewrite(case, "Liger" in name) for case, name in runs):
+        parser.error(f"only {', '.join(flattened.FORWARDS)} are flattened, and only the last two with Liger")
     failed = False
     for case, variant in runs:
         started_s = sharing.clock_s()
