@@ -18,6 +18,7 @@ from torch.autograd import DeviceType
 
 from ceiling_scout.hardware.measure import measured_roofs, software_stack
 from ceiling_scout.hardware.timer import profiling, time_kernels
+from ceiling_scout.kernels.runtime import small
 from ceiling_scout.kernels.runtime.autotune import Autotuner
 from ceiling_scout.utils.files import write_atomically
 from ceiling_scout.utils.user_code import describe_failure
@@ -133,6 +134,7 @@ def main(name, cases):
     if not torch.cuda.is_available():
         parser.error("this needs a GPU")
     sys.stdout.reconfigure(line_buffering=True)
+    small.EAGER_BELOW = 0  # device time is what counts here
     Autotuner.retune_shipped = options.tune
     tuning_log = logging.getLogger(Autotuner.__module__)
     tuning_log.setLevel(logging.DEBUG)

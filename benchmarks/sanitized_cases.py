@@ -10,8 +10,10 @@ from ceiling_scout.kernels.ops.decode_attention.op import store_and_attend
 from ceiling_scout.kernels.ops.gemv.op import fused_gemv
 from ceiling_scout.kernels.ops.linear_cross_entropy import op as linear_cross_entropy_op
 from ceiling_scout.kernels.quant.autograd import dense
+from ceiling_scout.kernels.runtime import small
 from ceiling_scout.utils.runtime import patch_attr
 
+small.EAGER_BELOW = 0
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 

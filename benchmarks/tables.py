@@ -273,7 +273,18 @@ def job_costs_table(results):
     )
 
 
+def host_cost_table(results):
+    return grid(
+        [
+            {"Function": f"`{row['case']}`", "Ours": duration(row["ours_us"]), "Eager ops": duration(row["peer_us"])}
+            | {"Our kernel, forced": duration(row["kernel_us"]) if "kernel_us" in row else ""}
+            for row in results["rows"]
+        ]
+    )
+
+
 TABLES = {
+    "host_cost": ("host_cost", host_cost_table),
     "findings": ("findings", findings_table),
     "jobs": ("jobs", jobs_table),
     "job_costs": ("jobs", job_costs_table),

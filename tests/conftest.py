@@ -12,6 +12,7 @@ HAS_GPU = shutil.which("nvidia-smi") is not None and subprocess.run(["nvidia-smi
 
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this when a kernel is defined
+os.environ["CEILING_SCOUT_EAGER_BELOW"] = "0"  # tests use small inputs, and must still reach the kernels
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")

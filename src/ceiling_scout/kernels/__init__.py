@@ -4,20 +4,24 @@ from ceiling_scout.utils.errors import require
 
 require("torch", extra="torch")
 
-from ceiling_scout.kernels.ops.attention.op import attention  # noqa: E402
+from ceiling_scout.kernels.by_hand import (  # noqa: E402
+    attention,
+    cross_entropy,
+    gated_act,
+    gated_linear,
+    linear_act,
+    linear_cross_entropy,
+    norm,
+    softmax,
+    sparse24_matmul,
+)
 from ceiling_scout.kernels.ops.bsr_matmul.format import pack_blocks  # noqa: E402
 from ceiling_scout.kernels.ops.bsr_matmul.op import bsr_matmul  # noqa: E402
-from ceiling_scout.kernels.ops.cross_entropy.op import cross_entropy  # noqa: E402
 from ceiling_scout.kernels.ops.fp8_linear.op import fp8_linear  # noqa: E402
-from ceiling_scout.kernels.ops.gated_act.op import gated_act  # noqa: E402
 from ceiling_scout.kernels.ops.gather_scatter.op import gather_scatter  # noqa: E402
-from ceiling_scout.kernels.ops.gemm_epilogue.op import gated_linear, linear_act  # noqa: E402
-from ceiling_scout.kernels.ops.linear_cross_entropy.op import linear_cross_entropy  # noqa: E402
-from ceiling_scout.kernels.ops.norm.op import norm  # noqa: E402
 from ceiling_scout.kernels.ops.rotary.op import rotary  # noqa: E402
 from ceiling_scout.kernels.ops.soft_dtw.op import soft_dtw  # noqa: E402
-from ceiling_scout.kernels.ops.softmax.op import softmax  # noqa: E402
-from ceiling_scout.kernels.ops.sparse24_matmul.op import pack_two_four, sparse24_matmul  # noqa: E402
+from ceiling_scout.kernels.ops.sparse24_matmul.op import pack_two_four  # noqa: E402
 from ceiling_scout.kernels.ops.weight_only.op import fp4_linear, int4_linear, mxfp8_matmul  # noqa: E402
 from ceiling_scout.kernels.quant.layout import quantize_weight  # noqa: E402
 

@@ -7,9 +7,10 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
-from ceiling_scout import kernels
 from ceiling_scout.costs import tensor_bytes
 from ceiling_scout.hardware.timer import Work
+from ceiling_scout.kernels.ops.cross_entropy.op import cross_entropy
+from ceiling_scout.kernels.ops.linear_cross_entropy.op import linear_cross_entropy
 from ceiling_scout.microbench.chains import chain_work
 from ceiling_scout.microbench.libraries import routes_for
 from ceiling_scout.microbench.operands import CannotRun, Operands
@@ -93,9 +94,9 @@ def _loss(run: Loss, operands: Operands) -> Work:
 
     def forward() -> torch.Tensor:
         if run.kernel == "linear_cross_entropy":
-            return kernels.linear_cross_entropy(hidden, weight, labels)
+            return linear_cross_entropy(hidden, weight, labels)
         if run.kernel == "cross_entropy":
-            return kernels.cross_entropy(F.linear(hidden, weight), labels)
+            return cross_entropy(F.linear(hidden, weight), labels)
         return F.cross_entropy(F.linear(hidden, weight).to(torch.float32 if run.widened else hidden.dtype), labels)
 
     return torch.enable_grad()(lambda: torch.autograd.grad(forward(), (hidden, weight))) if run.trains else forward
