@@ -1,5 +1,6 @@
 """Time a fix beside what it replaces, on random data of the real shapes."""
 
+import inspect
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -7,6 +8,7 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
+from ceiling_scout import kernels
 from ceiling_scout.costs import tensor_bytes
 from ceiling_scout.hardware.timer import Work
 from ceiling_scout.kernels.ops.cross_entropy.op import cross_entropy
@@ -77,7 +79,8 @@ def _kernel(run: KernelCall, operands: Operands) -> Work:
     args, options = [real(arg) for arg in run.args], {name: real(arg) for name, arg in run.options}
     if run.name == "rotary":  # its tables are constants
         args[2:] = [table.detach() for table in args[2:] if isinstance(table, torch.Tensor)]
-    forward: Callable[[], torch.Tensor] = torch.enable_grad()(lambda: getattr(kernels, run.name)(*args, **options))
+    kernel = inspect.unwrap(getattr(kernels, run.name))  # at any size, as a plan would run it
+    forward: Callable[[], torch.Tensor] = torch.enable_grad()(lambda: kernel(*args, **options))
     if run.phase != "backward":
         return forward
     result, leaves = forward(), [arg for arg in args if isinstance(arg, torch.Tensor)]
