@@ -530,3 +530,20 @@ def test_calls_that_dynamo_leaves_alone_are_named_after_others_were_traced():
     assert said(lambda: model(x)) == []
     with torch.compiler.set_stance("force_eager"):
         assert ["Some calls run" in text for text in said(lambda: model(x))] == [True]
+
+
+@pytest.mark.parametrize("rows", [24, 24 * 1024], ids=["small input", "large input"])
+@pytest.mark.parametrize("written", ["weight", "frozen weight", "buffer", "input", "nothing that it reads"])
+def test_a_recomputation_sees_a_write_through_data_before_the_first_backward_pass(written, rows):
+    model, x = Net().to(DEVICE), torch.randn(16, rows, device=DEVICE).T
+    model.norm.requires_grad_(False)
+    model.labels = model.labels.repeat(rows // 24)
+    remedied(model, ["cuda-graph"])
+    for _ in range(4):
+        model(x)[0].backward()
+    loss = model(x)[0]
+    tensors = {"weight": model.head.weight, "frozen weight": model.norm.weight, "buffer": model.labels, "input": x}
+    values = tensors.get(written, model.side.weight).data
+    values[1] = 0 if written == "buffer" else -values[1]  # which keeps a norm as it was
+    with pytest.raises(RuntimeError, match="has been modified") if written in tensors else nullcontext():
+        torch.autograd.grad(loss, model.head.bias, create_graph=True)

@@ -74,7 +74,6 @@ PRIVATE = {
     "foreach_copy_": "torch._foreach_copy_",
     "foreach_zero_": "torch._foreach_zero_",
     "foreach_mul": "torch._foreach_mul",
-    "foreach_norm": "torch._foreach_norm",
     # Tensors and memory
     "make_wrapper_subclass": "torch:Tensor._make_wrapper_subclass",
     "parse_to": "torch._C:_nn._parse_to",

@@ -97,7 +97,7 @@ class Rewriter:
             return _build(graph, chosen)
 
         redrawn = _built_at_first_call(lambda given: build([each for each in remedies if each.redraws], given))
-        return Fallback(build(remedies, args), plain, flow, redrawn, self.notices, self.strict)
+        return Fallback(build(remedies, args), plain, flow, stored, redrawn, self.notices, self.strict)
 
 
 def _built_at_first_call(build: Callable[[Sequence[Any]], Runnable]) -> Runnable:

@@ -41,6 +41,10 @@ def is_transformed() -> bool:
     return functorch_transforms_active() or is_forward_ad_active()
 
 
+def is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 def as_rows(tensor: torch.Tensor) -> torch.Tensor:
     """A matrix whose rows are dense, without a copy where the strides allow."""
     rows = tensor.reshape(-1, tensor.shape[-1])

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from ceiling_scout.kernels.runtime.device import is_capturing
 from ceiling_scout.optimizer.fx import nodes as fx
 from ceiling_scout.optimizer.padding.masks import CAUSAL, FULL, Band, Factor, Mask
 from ceiling_scout.optimizer.padding.subgraphs import Part, Size
+from ceiling_scout.optimizer.runtime.fingerprints import use_the_wait
 
 MAX_PAIRS = 2**24  # of queries and keys that are compared at once
 MAX_REMEMBERED_SHAPES = 1024
@@ -34,10 +36,6 @@ class Visibility(NamedTuple):
 Reading = list[Visibility | None]  # for each distinct mask; None where it has no such form
 # Set by a remedy that has read this call's masks, for the one that it hands the graph on to.
 READING: ContextVar[Reading | None] = ContextVar("mask_reading", default=None)
-
-
-def is_capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 class MaskReader:
@@ -81,8 +79,11 @@ class MaskReader:
 
 def _fetch(tensors: Sequence[Tensor]) -> Iterator[np.ndarray]:
     copies = [tensor.to("cpu", non_blocking=tensor.is_cuda) for tensor in tensors]
-    for device in {tensor.device for tensor in tensors if tensor.is_cuda}:
-        torch.cuda.current_stream(device).synchronize()
+    devices = {tensor.device for tensor in tensors if tensor.is_cuda}
+    copied = [torch.cuda.current_stream(device).record_event() for device in devices]
+    use_the_wait()
+    for event in copied:
+        event.synchronize()
     return (copy.numpy() for copy in copies)
 
 

@@ -15,6 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ceiling_scout.compat.torch import version_of
 from ceiling_scout.kernels.ops.checksum.op import Checksums
+from ceiling_scout.optimizer.runtime.fingerprints import plain_tensors
 
 _STALE = (
     "This output's padded positions are computed when it is first read, but a weight has been written to since the "
@@ -85,7 +86,8 @@ class PaddedCall:
                 self._weights[at] = copies[key], 0
 
     def _current_checksums(self) -> Tensor:
-        return self._usage.checksums(_unwrapped([weight for weight, _ in self._weights.values()]))
+        weights = [weight for weight, _ in self._weights.values()]
+        return self._usage.checksums([each for _, each in plain_tensors(weights, range(len(weights)))])
 
     @contextmanager
     def _same_draws(self) -> Iterator[None]:
@@ -103,18 +105,6 @@ class PaddedCall:
 
 _ALIVE: weakref.WeakSet[PaddedCall] = weakref.WeakSet()
 _LOCK = threading.Lock()
-
-
-def _unwrapped(weights: Sequence[Any]) -> list[Tensor]:
-    """A wrapper subclass, such as a quantized weight, has its values in other tensors."""
-    plain = []
-    for each in weights:
-        if type(each) is not Tensor and hasattr(each, "__tensor_flatten__"):
-            inner = (getattr(each, name) for name in each.__tensor_flatten__()[0])
-            plain += _unwrapped([part for part in inner if isinstance(part, Tensor)])
-        else:
-            plain.append(each)
-    return plain
 
 
 def _memory(weight: Tensor) -> StorageWeakRef:

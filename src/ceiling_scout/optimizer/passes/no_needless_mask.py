@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from ceiling_scout.kernels.runtime.device import is_capturing
 from ceiling_scout.optimizer.fx import nodes as fx
 from ceiling_scout.optimizer.fx.checkpoints import checkpoints_in, with_real_checkpoints
 from ceiling_scout.optimizer.fx.replace import cast, inserting_for
 from ceiling_scout.optimizer.padding.flat_graph import flattened, with_checkpoints_restored
-from ceiling_scout.optimizer.padding.mask_reader import READING, MaskReader, is_capturing
+from ceiling_scout.optimizer.padding.mask_reader import READING, MaskReader
 from ceiling_scout.optimizer.padding.masks import CAUSAL, FULL, Band, Mask, find_masks
 from ceiling_scout.optimizer.padding.sdpa import arguments_of, attention_calls, grouped_heads
 from ceiling_scout.optimizer.padding.subgraphs import is_repeatable, with_ancestors

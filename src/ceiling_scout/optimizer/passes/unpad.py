@@ -9,9 +9,10 @@ from torch.fx import GraphModule
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ceiling_scout.compat.torch import require_symbols
+from ceiling_scout.kernels.runtime.device import is_capturing
 from ceiling_scout.optimizer.fx import nodes as fx
 from ceiling_scout.optimizer.fx.checkpoints import checkpoints_in, with_real_checkpoints
-from ceiling_scout.optimizer.padding.mask_reader import READING, is_capturing
+from ceiling_scout.optimizer.padding.mask_reader import READING
 from ceiling_scout.optimizer.padding.packed_graph import Bands, Batch, PackedGraph
 from ceiling_scout.optimizer.padding.padded_call import Usage
 from ceiling_scout.optimizer.padding.partition import Unpackable

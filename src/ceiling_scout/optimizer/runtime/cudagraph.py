@@ -18,7 +18,7 @@ from torch import Tensor
 from ceiling_scout.compat import torch as private
 from ceiling_scout.compat.autograd import WideFunction
 from ceiling_scout.optimizer.remedy import Runnable
-from ceiling_scout.optimizer.runtime.fallback import CannotServe
+from ceiling_scout.optimizer.runtime.fallback import SHORTCUT, CannotServe
 from ceiling_scout.optimizer.runtime.recompute import modes_restored_on_error
 from ceiling_scout.utils.runtime import gc_disabled
 
@@ -176,12 +176,16 @@ class TrainingReplay(Replay):
         pool.handle = self.graph.pool()
 
     def __call__(self, args: Sequence[Any]) -> tuple[Any, ...]:
-        return _Replayed.apply(self, args, *[args[index] for index in self.trained])
+        trained, shortcut = [args[index] for index in self.trained], SHORTCUT.get()
+        places = list(map(shortcut.places.get, map(id, trained))) if shortcut else [None] * len(trained)
+        edges = [each for each, place in zip(trained, places, strict=True) if place is None]
+        return _Replayed.apply((self, args, trained, shortcut, places), shortcut and shortcut.anchor, *edges)
 
 
 class _Replayed(WideFunction):
     @staticmethod
-    def forward(ctx: Any, replay: TrainingReplay, args: Sequence[Any], *trained: Tensor) -> tuple[Any, ...]:
+    def forward(ctx: Any, call: tuple[Any, ...], *edges: Tensor | None) -> tuple[Any, ...]:
+        replay, args, trained, ctx.shortcut, ctx.places = call
         ctx.replay = replay
         ctx.set_materialize_grads(False)
         ctx.trained, ctx.versions = trained, private.versions_of(trained)
@@ -211,7 +215,10 @@ class _Replayed(WideFunction):
             for places, alike in replay.grads:
                 for place, copy in zip(places, private.foreach_mul(alike, 1), strict=True):
                     grads[place] = copy
-            return None, None, *grads
+        found = list(zip(ctx.places, grads, strict=True))
+        if ctx.shortcut:
+            ctx.shortcut.grads += [(place, grad) for place, grad in found if place is not None and grad is not None]
+        return None, None, *[grad for place, grad in found if place is None]
 
 
 @contextmanager

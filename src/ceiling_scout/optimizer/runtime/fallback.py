@@ -30,11 +30,13 @@ from ceiling_scout.compat.torch import (
     top_saved_tensors_hooks,
     versions_of,
 )
+from ceiling_scout.kernels.runtime.device import is_capturing
 from ceiling_scout.optimizer.fx.dataflow import Dataflow
 from ceiling_scout.optimizer.remedy import Runnable
+from ceiling_scout.optimizer.runtime.fingerprints import Fingerprints, by_the_end
 from ceiling_scout.optimizer.runtime.lazy_logits import LazyLogits
 from ceiling_scout.optimizer.runtime.notices import Notices
-from ceiling_scout.optimizer.runtime.recompute import Modes, copies_of, gradients_up_to, norms_of, stand_in_for
+from ceiling_scout.optimizer.runtime.recompute import Modes, copies_of, gradients_up_to, stand_in_for
 from ceiling_scout.utils.user_code import describe_failure
 
 RECOMPUTING: ContextVar[bool] = ContextVar("recomputing", default=False)
@@ -45,16 +47,37 @@ class CannotServe(RuntimeError):
 
 
 @dataclass
+class Shortcut:
+    """A way for fast code to hand over gradients without the engine, which takes microseconds for each.
+
+    Its node takes `anchor` as an input, so that the engine runs it, and adds to `grads`.
+    """
+
+    places: dict[int, int]  # of the call's trained inputs, by their id
+    anchor: Tensor
+    grads: list[tuple[int, Tensor]] = field(default_factory=list)
+
+
+SHORTCUT: ContextVar[Shortcut | None] = ContextVar("shortcut", default=None)
+
+
+@dataclass
 class Fallback:
     fast: Runnable
     plain: Runnable
     flow: Dataflow
+    stored: Sequence[bool]  # whether each input is a weight or a buffer
     redrawn: Runnable  # as plain as can be, while it draws the fast code's random numbers
     notices: Notices
     strict: bool
 
     def __post_init__(self) -> None:
         self._writes_to_trained = not set(self.flow.written).isdisjoint(self.flow.trained)
+        unwritten = [index for index in self.flow.tensors if index not in self.flow.written]
+        self.fingerprints = Fingerprints(
+            [index for index in unwritten if self.stored[index]],
+            [index for index in unwritten if not self.stored[index]],
+        )
         self.groups: dict[frozenset[int], list[int]] = {}  # of inputs, by the outputs whose gradient reaches them
         for index in self.flow.trained:
             reaching = frozenset(place for place, output in self.flow.outputs.items() if index in output.trains)
@@ -72,7 +95,12 @@ class Fallback:
             self.notices.step_aside("A part of the model runs", reason)
             return self.plain(*args)
         call = _Call(self, args)
-        results = self.fast(*call.on_leaves)
+        entered = SHORTCUT.set(call.shortcut)
+        try:
+            with by_the_end(call.take_fingerprints):
+                results = self.fast(*call.on_leaves)
+        finally:
+            SHORTCUT.reset(entered)
         with torch.enable_grad():
             return _attached(call, results)
 
@@ -93,21 +121,23 @@ class _Call:
         self.device = args[flow.trained[-1]].device
         self._modes = Modes(self.device, is_random=flow.is_random)
         self._spent: set[int] = set()  # inputs that the fast backward pass has been to
-        self._norms: dict[int, Tensor] = {}
+        self._fingerprints: list[tuple[Sequence[int], Tensor]] = []
+        self._leaves = [self.on_leaves[index] for index in flow.trained]
+        anchor = torch.empty(0, dtype=torch.float32, device=self.device, requires_grad=True)
+        self.shortcut = Shortcut({id(leaf): place for place, leaf in enumerate(self._leaves)}, anchor)
 
     def _versions_now(self) -> list[int]:
         return versions_of([self.args[index] for index in self.graph.flow.tensors])
 
-    def expect_another_pass(self) -> None:
-        """An optimizer may step before it, by way of `.data`, which no version counter sees."""
-        self._norms = self._norms or norms_of({index: self.args[index] for index in self.trained})
+    def take_fingerprints(self) -> None:
+        if not is_capturing():  # where nothing could be compared
+            self._fingerprints = self.graph.fingerprints(self.args)
 
     def _has_changed(self, read: set[int]) -> bool:
         versions = zip(self.graph.flow.tensors, self._versions, self._versions_now(), strict=True)
         if any(index in read and then != now for index, then, now in versions):
             return True
-        norms = norms_of({index: self.args[index] for index in read & self._norms.keys()})
-        return any((now - self._norms[index]).abs() > 0 for index, now in norms.items())
+        return bool(self._fingerprints and read & self.graph.fingerprints.changed(self.args, self._fingerprints))
 
     def gradients(self, seeds: Mapping[int, Tensor], roots: Mapping[int, Tensor]) -> list[Tensor | None]:
         """Of the trained inputs. `roots` are the outputs in the fast code's own autograd graph."""
@@ -116,10 +146,9 @@ class _Call:
             if reached & self._spent:
                 raise CannotServe("it is a second one through the same call")
             self._spent |= reached
-            leaves = [self.on_leaves[index] for index in self.trained]
-            if any(map(has_gradient_hooks, leaves)):
+            if any(map(has_gradient_hooks, self._leaves)):
                 raise CannotServe("a weight was given a hook after the forward pass")
-            return list(torch.autograd.grad(list(roots.values()), leaves, list(seeds.values()), allow_unused=True))
+            return self._fast_gradients(list(roots.values()), list(seeds.values()))
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
@@ -127,6 +156,17 @@ class _Call:
                 raise
             reason = str(error) if isinstance(error, CannotServe) else f"ours failed with {describe_failure(error)}"
         return self.recomputed(seeds, [], reason)
+
+    def _fast_gradients(self, roots: list[Tensor], seeds: list[Tensor]) -> list[Tensor | None]:
+        try:
+            grads: list[Any] = list(
+                torch.autograd.grad(roots, [*self._leaves, self.shortcut.anchor], seeds, allow_unused=True)
+            )
+            for place, grad in self.shortcut.grads:
+                grads[place] = grad if grads[place] is None else grads[place] + grad
+            return grads[:-1]
+        finally:
+            self.shortcut.grads.clear()
 
     def recomputed(self, seeds: Mapping[int, Tensor], cuts: Sequence[int], reason: str) -> list[Tensor | None]:
         """The gradients of the trained inputs, and then of the `cuts`: outputs, at which they stop."""
@@ -285,8 +325,6 @@ class _Output(torch.autograd.Function):
         if (task := current_graph_task_id()) not in ctx.passes:
             ctx.passes[task] = _Pass(call)
             execution_engine.queue_callback(functools.partial(ctx.passes.pop, task))
-            if graph_task_keeps_graph():
-                call.expect_another_pass()
         this_pass = ctx.passes[task]
         cuts = [place for place, each in upstream.items() if each.is_observed(this_pass)]
         if not cuts and not torch.is_grad_enabled():

@@ -1,7 +1,7 @@
 """Run a call of a traced graph again the plain way, in the modes and with the random numbers that it first had."""
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 from torch.nn.attention import sdpa_kernel
 
-from ceiling_scout.compat.torch import enabled_sdpa_backends, foreach_mul, foreach_norm
+from ceiling_scout.compat.torch import enabled_sdpa_backends, foreach_mul
 
 
 class Modes:
@@ -78,15 +78,6 @@ def copies_of(tensors: Sequence[Tensor]) -> list[Tensor]:
             for index, copy in zip(indices, foreach_mul([tensors[index] for index in indices], 1), strict=True):
                 copies[index] = copy
     return copies
-
-
-def norms_of(tensors: Mapping[int, Tensor]) -> dict[int, Tensor]:
-    """Of the plain ones. None in a capture, where nothing can be compared."""
-    plain = {key: each for key, each in tensors.items() if type(each) in (Tensor, torch.nn.Parameter)}
-    if not plain or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()):
-        return {}
-    with torch.no_grad():
-        return dict(zip(plain, foreach_norm(list(plain.values())), strict=True))
 
 
 def gradients_up_to(

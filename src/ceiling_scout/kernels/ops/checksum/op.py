@@ -35,7 +35,7 @@ def reference(tensor: Tensor) -> Tensor:
 
 
 class Checksums:
-    """Keeps its table while the tensors stay where they are, and only then does not wait for the GPU. It holds none."""
+    """Keeps its table while the tensors stay where they are. It holds none of them, and never waits for the GPU."""
 
     def __init__(self) -> None:
         self._last: tuple[object, _Launch] | None = None
@@ -66,7 +66,9 @@ class _Launch:
         rows[:, 2] = programs.cumsum() - programs
         owners = np.arange(len(rows), dtype=np.int32).repeat(programs)
         self._programs, self._factors = len(owners), _factors(int(rows[:, 1].max()), device)
-        self._owners, self._table = (torch.from_numpy(each).to(device) for each in (owners, rows))
+        self._owners, self._table = (
+            torch.from_numpy(each).to(device, non_blocking=device.type == "cuda") for each in (owners, rows)
+        )
 
     def __call__(self, tensors: Sequence[Tensor]) -> Tensor:
         sums = torch.zeros(len(tensors), dtype=torch.int64, device=self._device)

@@ -1,6 +1,6 @@
 """FlashAttention over sequences laid end to end. Scores are kept in base 2.
 
-A tensor [tokens, heads, HEAD_DIM] comes as (pointer, token stride, head stride). Query i sees keys i - left to i + right.
+A tensor [tokens, heads, HEAD_DIM] is (pointer, token stride, head stride). Query i sees keys i - left to i + right.
 dQ has a kernel of its own: on short sequences, computing the scores twice costs less than summing dQ by atomics.
 """
 

@@ -1,0 +1,86 @@
+"""What shows later whether a call's inputs have been written to. Version counters miss a write through `.data`."""
+
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ceiling_scout.kernels.ops.checksum.op import Checksums
+
+MAX_COPIED_BYTES = 2**20  # a copy costs the host less than a new table of addresses does
+
+_WHILE_WAITING: ContextVar[Callable[[], object] | None] = ContextVar("while_waiting", default=None)
+
+
+class Fingerprints:
+    """Of the tensors among one graph's arguments. The `stored` ones, such as weights, are the same on each call."""
+
+    def __init__(self, stored: Sequence[int], others: Sequence[int]) -> None:
+        self._stored, self._others = stored, others
+        self._of_stored, self._of_others = Checksums(), Checksums()
+
+    def __call__(self, args: Sequence[Any]) -> list[tuple[Sequence[int], Tensor]]:
+        """Each is a tensor with an equal share of its elements for each of some arguments."""
+        stored, others = plain_tensors(args, self._stored), plain_tensors(args, self._others)
+        copies = [([index], each.detach().clone()) for index, each in others if each.nbytes <= MAX_COPIED_BYTES]
+        large = [(index, each) for index, each in others if each.nbytes > MAX_COPIED_BYTES]
+        pairs = (stored, self._of_stored), (large, self._of_others)
+        return copies + [_summed(tensors, checksums) for tensors, checksums in pairs if tensors]
+
+    def changed(self, args: Sequence[Any], before: list[tuple[Sequence[int], Tensor]]) -> set[int]:
+        found = set[int]()
+        for (indices, then), (_, now) in zip(before, self(args), strict=True):
+            if then.numel():
+                differs = ((then != now) & ~(then.isnan() & now.isnan())).reshape(len(indices), -1).any(1)
+                found |= {index for index, is_so in zip(indices, differs.tolist(), strict=True) if is_so}
+        return found
+
+
+def plain_tensors(args: Sequence[Any], indices: Sequence[int]) -> list[tuple[int, Tensor]]:
+    """A wrapper subclass, such as a quantized weight, has its values in other tensors."""
+    found = []
+    for index in indices:
+        if hasattr(type(each := args[index]), "__tensor_flatten__"):
+            inner = [part for name in each.__tensor_flatten__()[0] if isinstance(part := getattr(each, name), Tensor)]
+            found += [(index, part) for _, part in plain_tensors(inner, range(len(inner)))]
+        elif each.layout is torch.strided:
+            found.append((index, each))
+    return found
+
+
+def _summed(tensors: list[tuple[int, Tensor]], checksums: Checksums) -> tuple[Sequence[int], Tensor]:
+    indices, dense = [index for index, _ in tensors], [_in_memory_order(each) for _, each in tensors]
+    if all(each.is_cpu for each in dense):  # where our checksum has no quick route
+        as_bytes = (each.detach().as_strided((each.numel(),), (1,)).view(torch.uint8).numpy() for each in dense)
+        return indices, torch.tensor([zlib.crc32(each.data) for each in as_bytes], device="cpu")
+    return indices, checksums(dense)
+
+
+def _in_memory_order(tensor: Tensor) -> Tensor:
+    """So that a channels-last tensor is read where it lies, and a broadcast one once."""
+    if tensor.is_contiguous():
+        return tensor
+    steps = sorted(zip(tensor.stride(), tensor.shape, strict=True), reverse=True)
+    shape = [size if stride else min(size, 1) for stride, size in steps]
+    return tensor.detach().as_strided(shape, [stride for stride, _ in steps]).contiguous()
+
+
+@contextmanager
+def by_the_end(work: Callable[[], object]) -> Iterator[None]:
+    """Runs `work` once: where the block waits for the GPU, which would then stand idle, or else at its end."""
+    entered = _WHILE_WAITING.set(work)
+    try:
+        yield
+        use_the_wait()
+    finally:
+        _WHILE_WAITING.reset(entered)
+
+
+def use_the_wait() -> None:
+    if work := _WHILE_WAITING.get():
+        _WHILE_WAITING.set(None)
+        work()
