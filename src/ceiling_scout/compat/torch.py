@@ -38,6 +38,12 @@ PRIVATE = {
     "exit_autocast": "torch.amp.autocast_mode._exit_autocast",
     "enabled_sdpa_backends": "torch.nn.attention._cur_sdpa_kernel_backends",
     "functorch_transforms_active": "torch._C._are_functorch_transforms_active",
+    # Dynamo's variables
+    "UserFunctionVariable": "torch._dynamo.variables.functions.UserFunctionVariable",
+    "TensorVariable": "torch._dynamo.variables.tensor.TensorVariable",
+    "VariableTracker": "torch._dynamo.variables.base.VariableTracker",
+    "AttrSource": "torch._dynamo.source.AttrSource",
+    "wrap_fx_proxy": "torch._dynamo.variables.builder.wrap_fx_proxy",
     # The profiler
     "profiler_enabled": "torch.autograd._profiler_enabled",
     "enable_record_function": "torch.autograd._enable_record_function",

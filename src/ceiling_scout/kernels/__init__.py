@@ -17,8 +17,10 @@ from ceiling_scout.kernels.by_hand import (  # noqa: E402
 )
 from ceiling_scout.kernels.ops.bsr_matmul.format import pack_blocks  # noqa: E402
 from ceiling_scout.kernels.ops.bsr_matmul.op import bsr_matmul  # noqa: E402
+from ceiling_scout.kernels.ops.causal_conv.op import causal_conv  # noqa: E402
 from ceiling_scout.kernels.ops.fp8_linear.op import fp8_linear  # noqa: E402
 from ceiling_scout.kernels.ops.gather_scatter.op import gather_scatter  # noqa: E402
+from ceiling_scout.kernels.ops.linear_scan.op import gated_delta_rule, mamba2_scan  # noqa: E402
 from ceiling_scout.kernels.ops.rotary.op import rotary  # noqa: E402
 from ceiling_scout.kernels.ops.soft_dtw.op import soft_dtw  # noqa: E402
 from ceiling_scout.kernels.ops.sparse24_matmul.op import pack_two_four  # noqa: E402
@@ -28,15 +30,18 @@ from ceiling_scout.kernels.quant.layout import quantize_weight  # noqa: E402
 __all__ = [
     "attention",
     "bsr_matmul",
+    "causal_conv",
     "cross_entropy",
     "fp4_linear",
     "fp8_linear",
     "gated_act",
+    "gated_delta_rule",
     "gated_linear",
     "gather_scatter",
     "int4_linear",
     "linear_act",
     "linear_cross_entropy",
+    "mamba2_scan",
     "mxfp8_matmul",
     "norm",
     "pack_blocks",

@@ -21,6 +21,8 @@ PIPELINE = [
     "conv-epilogue",
     "group-norm",
     "gather-scatter",
+    "causal-conv",
+    "linear-scan",
     "sparse-weights",
     "int4",
     "fp8",  # where int4 is allowed too, this takes the layers with many tokens

@@ -17,6 +17,7 @@ from ceiling_scout.optimizer.backend import Rewriter
 from ceiling_scout.optimizer.fx.checkpoints import with_real_checkpoints
 from ceiling_scout.optimizer.fx.nodes import copy_of
 from ceiling_scout.optimizer.hf.loss import tracing_through_default_loss
+from ceiling_scout.optimizer.patterns.whole_calls import keeping_calls_whole
 from ceiling_scout.optimizer.remedy import Runnable
 from ceiling_scout.optimizer.runtime.cudagraph import DECODE_STEP
 
@@ -72,6 +73,7 @@ class Tracer:
             symbolic_sizes([(each, range(each.ndim)) for each in tokens]),
             suppressing_errors(not rewriter.strict),
             tracing_through_default_loss(),
+            keeping_calls_whole(),
         ):
             yield True
         self._traces[frame.f_code] += len(self.graphs) > before

@@ -1,0 +1,45 @@
+"""What the remedies share that put a kernel in place of a whole function of the model."""
+
+import functools
+
+from torch.fx import GraphModule, Node
+
+from ceiling_scout.compat.dynamo_calls import SYMBOLS
+from ceiling_scout.compat.torch import require_symbols
+from ceiling_scout.optimizer.fx import nodes as fx
+from ceiling_scout.optimizer.fx.replace import inserting_for
+from ceiling_scout.optimizer.passes._kernel_remedy import KernelRemedy
+from ceiling_scout.optimizer.patterns.whole_calls import WholeCall, whole_call
+
+
+class WholeCallRemedy(KernelRemedy):
+    enters_checkpoints = True
+
+    @fx.adds_no_guards
+    def rewrite(self, graph: GraphModule) -> None:
+        for node in list(graph.graph.nodes):
+            if (whole := whole_call(node)) and whole.match.form.remedy == self.name:
+                _replace(node, whole)
+                self.num_matches += 1
+
+
+def _replace(node: Node, whole: WholeCall) -> None:
+    is_tuple = isinstance(whole.dtypes, tuple)
+    parts = [(user, user.args[1]) for user in node.users] if is_tuple else [(node, 0)]
+    if not (tensors := [part for part, _ in parts if fx.is_float_tensor(part)]):
+        return
+    with inserting_for(tensors[0], before=node):
+        results = whole.lowered(functools.partial(_call, node), node.args)
+    for part, index in parts:
+        if part in tensors:
+            results[index].meta["example_value"] = fx.example(part)  # the examples of its views share this one's memory
+            part.replace_all_uses_with(results[index])
+    fx.remove({node, *(part for part, _ in parts)})
+
+
+def _call(place: Node, target: object, first: Node, *rest: object) -> Node:
+    is_idle = target == "to" and fx.example(first).dtype == rest[0]
+    return first if is_idle else fx.call(place.graph, target, first, *rest)  # type: ignore[arg-type]
+
+
+require_symbols(*SYMBOLS)

@@ -1,0 +1,105 @@
+"""Keep each call of a scan or causal convolution whole in the trace, as one node that calls the model's function.
+
+So the graph as traced still runs the model's own code, at any length, and a pass swaps that node for our kernel.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from ceiling_scout.compat.dynamo_calls import SYMBOLS, TracedCall, intercepting_calls
+from ceiling_scout.compat.torch import FakeTensor, require_symbols
+from ceiling_scout.kernels.runtime.device import can_launch
+from ceiling_scout.optimizer.patterns import recurrences
+from ceiling_scout.optimizer.patterns.pure_functions import helpers_if_pure
+from ceiling_scout.utils.errors import MissingSymbol
+
+
+@dataclass(frozen=True)
+class WholeCall:
+    function: FunctionType
+    constants: dict[str, Any]
+    names: dict[str, str]  # each role's parameter, in the order of the node's arguments
+    match: recurrences.Match
+    dtypes: Any  # shaped as the function's result
+
+    def lowered(self, call: recurrences.Call, tensors: Sequence[Any]) -> list[Any]:
+        """The function's results from our kernel, with None where it has None."""
+        dtypes = self.dtypes if isinstance(self.dtypes, tuple) else (self.dtypes,)
+        operands = dict(zip(self.names, tensors, strict=True))
+        results = iter(self.match.form.lower(call, operands, self.match, next(filter(None, dtypes))))
+        return [dtype and call("to", next(results), dtype) for dtype in dtypes]
+
+    def as_written(self, tensors: Sequence[Tensor]) -> list[Tensor | None]:
+        """Laid out in memory as our kernels' results are, since the trace has seen those."""
+        result = self.function(**dict(zip(self.names.values(), tensors, strict=True)), **self.constants)
+        results = result if isinstance(result, tuple) else (result,)
+        if "weight" in self.names:
+            return [None if each is None else each.mT.contiguous().mT for each in results]
+        return [None if each is None else each.contiguous() for each in results]
+
+
+def whole_call(node: Node) -> WholeCall | None:
+    return getattr(node.target, "whole_call", None)
+
+
+def keeping_calls_whole() -> AbstractContextManager[object]:
+    try:
+        require_symbols(*SYMBOLS)
+    except MissingSymbol:  # the passes then say so
+        return nullcontext()
+    return intercepting_calls(_intercept)
+
+
+def _intercept(call: TracedCall) -> Any:
+    if (helpers := helpers_if_pure(call.function)) is None:
+        return None
+    tensors = call.tensors()
+    if not all(type(each) is FakeTensor for each in tensors.values()):
+        return None
+    if not (guesses := list(recurrences.guesses(tensors))) or not can_launch(*tensors.values()):
+        return None
+    if (given := call.constants()) is None or (constants := _hashable(given)) is None:
+        return None
+    for guess in guesses:
+        depends_on = call.function.__code__, *helpers.values()
+        if match := recurrences.confirmed(call.function, constants, guess, depends_on):
+            break
+    else:
+        return None
+    for module, name in helpers:
+        call.guard_global(module, name)
+    device, given_dtypes = next(iter(tensors.values())).device, tuple(each.dtype for each in tensors.values())
+    autocast = torch.is_autocast_enabled(device.type), torch.get_autocast_dtype(device.type)
+    dtypes = recurrences.result_dtypes(call.function, constants, guess, given_dtypes, device, (autocast, depends_on))
+    names = dict(sorted(guess.names, key=lambda pair: pair[0] != "state"))  # what a node writes to comes first
+    return call.as_node(_target(WholeCall(call.function, given, names, match, dtypes)), list(names.values()))
+
+
+def _hashable(constants: dict[str, Any]) -> tuple[tuple[str, Any], ...] | None:
+    """Only plain values: an object could be written to, or called."""
+    frozen = {name: tuple(value) if type(value) is list else value for name, value in constants.items()}
+    parts = (part for value in frozen.values() for part in (value if type(value) is tuple else [value]))
+    is_plain = all(isinstance(part, int | float | str | torch.dtype | None) for part in parts)
+    return tuple(frozen.items()) if is_plain else None
+
+
+def _target(whole: WholeCall) -> Callable[..., Any]:
+    def target(*tensors: Tensor) -> Any:
+        if torch.compiler.is_dynamo_compiling() or not isinstance(tensors[0], FakeTensor):
+            results = whole.as_written(tensors)
+        else:  # the function's own loops would fix the length
+            results = whole.lowered(recurrences.call_now, tensors)
+            if whole.match.writes:
+                torch.autograd.graph.increment_version(tensors[0])
+        return tuple(results) if isinstance(whole.dtypes, tuple) else results[0]
+
+    target.__name__ = f"{whole.match.form.name}_as_written" + "_" * whole.match.writes
+    target.whole_call = whole  # type: ignore[attr-defined]
+    return target

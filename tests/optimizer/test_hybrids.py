@@ -1,0 +1,95 @@
+"""Scans and causal convolutions in transformers' hybrids, and in functions that only look like them."""
+
+import pytest
+import torch
+import transformers as T
+from kernel_checks import DEVICE
+from small_models import remedied
+
+from ceiling_scout.optimizer.patterns.whole_calls import whole_call
+
+REMEDIES = ["causal-conv", "linear-scan"]
+SMALL = {"vocab_size": 64, "hidden_size": 16, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+ATTENTION = {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 2, "intermediate_size": 32}
+MAMBA = {"mamba_n_heads": 2, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_n_groups": 1, "mamba_chunk_size": 8}
+DELTA = {
+    **{"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 1, "linear_num_value_heads": 2},
+    "layer_types": ["linear_attention", "full_attention"],
+}
+CONFIGS = {
+    "mamba2": lambda: T.Mamba2Config(
+        num_hidden_layers=1, num_heads=2, head_dim=16, state_size=8, n_groups=1, chunk_size=8, **SMALL
+    ),
+    "qwen3_5": lambda: T.Qwen3_5TextConfig(head_dim=32, **SMALL, **ATTENTION, **DELTA),
+    "qwen3_next": lambda: T.Qwen3NextConfig(head_dim=8, mlp_only_layers=[0, 1], **SMALL, **ATTENTION, **DELTA),
+    "olmo_hybrid": lambda: T.OlmoHybridConfig(**SMALL, **ATTENTION, **DELTA),
+    "bamba": lambda: T.BambaConfig(attn_layer_indices=[1], **SMALL, **ATTENTION, **MAMBA),
+    "falcon_h1": lambda: T.FalconH1Config(mamba_d_ssm=32, **SMALL, **ATTENTION | {"num_hidden_layers": 1}, **MAMBA),
+    "granite": lambda: T.GraniteMoeHybridConfig(
+        layer_types=["mamba", "attention"], num_local_experts=0, shared_intermediate_size=32,
+        **SMALL, **ATTENTION, **MAMBA,
+    ),
+    "nemotron_h": lambda: T.NemotronHConfig(
+        layers_block_type=["mamba", "attention"], mamba_num_heads=4, mamba_head_dim=8, ssm_state_size=8, n_groups=2,
+        chunk_size=8, head_dim=8, num_attention_heads=2, num_key_value_heads=2, **SMALL,
+    ),
+    "zamba2": lambda: T.Zamba2Config(
+        layers_block_type=["mamba", "hybrid"], n_mamba_heads=2, mamba_d_state=8, chunk_size=8, **SMALL, **ATTENTION
+    ),
+}  # fmt: skip
+
+
+def hybrid(name):
+    torch.manual_seed(0)
+    model = T.AutoModelForCausalLM.from_config(CONFIGS[name]()).to(DEVICE).eval()
+    for parameter in model.parameters():  # as initialized, a scan adds too little to the result to be seen in it
+        parameter.data.normal_(std=0.3) if parameter.ndim > 1 else None
+    return model
+
+
+def tokens(*shape):
+    return torch.randint(3, 64, shape, device=DEVICE)
+
+
+def assert_near(found, expected):
+    assert found.dtype == expected.dtype and (found - expected).norm() <= 1e-4 * expected.norm() + 1e-7
+
+
+def whole_calls(forward):
+    return [node.target.__name__ for graph in forward.tracer.graphs for node in graph.graph.nodes if whole_call(node)]
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+@torch.no_grad()
+def test_one_trace_serves_any_length(name):
+    forward, _ = remedied(model := hybrid(name), REMEDIES)
+    for ids in tokens(2, 11), tokens(2, 16):
+        assert_near(model(ids, use_cache=False).logits, forward.original(ids, use_cache=False).logits)
+    assert all(remedy.summary() for remedy in forward.remedies) and len(forward.tracer.graphs) == 1
+
+
+@pytest.mark.parametrize("name", ["mamba2", "qwen3_5"])
+def test_gradients_with_checkpointing(name):
+    model, ids = hybrid(name).train(), tokens(2, 19)
+    model.gradient_checkpointing_enable()
+    forward, _ = remedied(model, REMEDIES)
+    found, expected = (
+        torch.autograd.grad(run(ids, labels=ids, use_cache=False).loss, list(model.parameters()))
+        for run in (model, forward.original)
+    )
+    for pair in zip(found, expected, strict=True):
+        assert_near(*pair)
+    assert all(remedy.summary() for remedy in forward.remedies)
+
+
+@pytest.mark.parametrize("name", ["mamba2", "qwen3_5"])
+def test_decoding_updates_the_state_in_place(name, monkeypatch, capsys):
+    monkeypatch.setenv("CEILING_SCOUT_PRINT_GRAPHS", "1")
+    model, ids = hybrid(name), tokens(2, 6)
+    options = {"max_new_tokens": 3, "min_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True}
+    expected = model.generate(ids, **options)
+    remedied(model, REMEDIES)
+    assert_near(torch.stack(model.generate(ids, **options).logits), torch.stack(expected.logits))
+    step = capsys.readouterr().err.split("class ")[-1]
+    assert "scout.scan_." in step and "scout.short_conv_." in step and "as_written" not in step
+    assert ".clone()" not in step.partition("scout.scan_.")[0].partition("scout.short_conv_.")[2]
