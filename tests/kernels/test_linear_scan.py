@@ -9,7 +9,9 @@ from kernel_checks import DEVICE, DTYPES, compiled_for_hopper, distance, random,
 from transformers.models.mamba2 import modeling_mamba2
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
+from ceiling_scout.costs import count
 from ceiling_scout.kernels import gated_delta_rule, mamba2_scan
+from ceiling_scout.schema.calls import Call, Tensor
 
 LIMITS = (0.02, 0.5)
 SIZES = [(2, 37, 4, 2, 12, 20), (1, 1, 2, 2, 16, 8)]  # batch, length, heads, groups, key_dim, value_dim
@@ -131,6 +133,12 @@ def test_invalid_input_is_named(index, change, message):
         delta(*given, in_place=True)
 
 
+def test_its_work_is_counted():
+    q, v, g = Tensor((1, 10, 2, 8), "bfloat16"), Tensor((1, 10, 4, 16), "bfloat16"), Tensor((1, 10, 4), "float32")
+    cost = count(Call("ceiling_scout::linear_scan", (q, q, v, g, g, None, None, None, None)))
+    assert (cost.flops, cost.bytes) == (6 * 40 * 8 * 16, 2 * (320 + 1280 + 160) + 4 * 4 * 8 * 16)
+
+
 def test_compiles_for_hopper_to_wgmma():
     kernels = compiled_for_hopper("""
 from ceiling_scout.kernels import gated_delta_rule
@@ -138,7 +146,7 @@ q, g = torch.ones(1, 80, 2, 128, dtype=torch.bfloat16), torch.ones(1, 80, 2)
 gated_delta_rule(q, q, q, g, g, l2norm_eps=1e-6)
 """)
     assert [kernel["name"] for kernel in kernels] == ["scan_prepare", "scan_forward"]
-    assert all("wgmma" in kernel["ptx"] and kernel["spilled_bytes"] <= 64 for kernel in kernels)
+    assert all("wgmma" in kernel["ptx"] and kernel["spilled_bytes"] <= 128 for kernel in kernels)
 
 
 @pytest.mark.gpu

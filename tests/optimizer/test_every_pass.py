@@ -98,6 +98,25 @@ def message_passing(self, x):
     return torch.zeros_like(rows).index_add_(0, edges, rows[edges.flip(0)])
 
 
+def convolve(x, taps):
+    return F.silu(F.conv1d(F.pad(x, (3, 0)), taps[:, None], groups=x.shape[1]))
+
+
+def delta_rule(q, k, v, g, beta):
+    state, outs = 0, []
+    for q_t, k_t, v_t, g_t, beta_t in zip(*(each.float().unbind(1) for each in (q, k, v, g, beta)), strict=True):
+        state = state * g_t.exp()[..., None, None]
+        error = v_t - (k_t[..., None] * state).sum(-2)
+        state = state + k_t[..., None] * (beta_t[..., None] * error)[..., None, :]
+        outs.append((q_t[..., None] * state).sum(-2) / q.shape[-1] ** 0.5)
+    return torch.stack(outs, 1).to(v.dtype)
+
+
+def linear_attention(self, x):
+    k, v = (layer(x).unflatten(-1, (1, WIDTH)) for layer in (self.first, self.second))
+    return delta_rule(k, k / 16, v, -x[..., :1].abs(), x[..., 1:2].sigmoid())
+
+
 # The remedy, its place, whether that is in training, and what the graph then calls.
 CASES = [
     ("library-attention", causal_attention, True, "is_causal = True"),
@@ -110,6 +129,8 @@ CASES = [
     ("fp8", lambda self, x: self.wide(x.repeat(1, 1, 2)), False, "quantized_linear"),
     ("group-norm", normed_image, False, "group_norm_act"),
     ("gather-scatter", message_passing, False, "pass_messages"),
+    ("causal-conv", lambda self, x: convolve(self.first(x).mT, self.up.weight[:, :4]), True, "short_conv"),
+    ("linear-scan", linear_attention, True, "scout.scan."),
     ("lora", lambda self, x: self.first(x) + self.up(self.down(x)) * 2, True, "lora_linear"),
     ("matrix-vector", lambda self, x: gated_mlp(self, rms(self, x[:, -1:])), False, "gated = True"),
     ("fused-norm", lambda self, x: self.second(rms(self, x + self.first(x))), True, "add_norm"),

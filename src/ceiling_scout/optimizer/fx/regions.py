@@ -121,7 +121,9 @@ def _weight(node: Node) -> int:
 
 
 def _stays_outside(node: Node) -> bool:
-    """Dynamo cannot trace its own higher-order ops again, nor half of a `with` block."""
+    """Dynamo cannot trace its own higher-order ops again, nor half of a `with` block. It would unroll a whole call."""
+    if hasattr(node.target, "whole_call"):
+        return True
     is_higher_order = isinstance(node.target, HigherOrderOperator) and not is_checkpoint(node)
     return is_higher_order or bool(_MODE_SWITCH.match(getattr(node.target, "__name__", "")))
 

@@ -81,7 +81,7 @@ def scan_prepare(
         tl.store(factor(Factors, index, READ, CHUNK), beta * k_scale * since_start)
         lower = tl.where(tokens[:, None] > tokens[None, :], dot(k, k.T) * between * (beta * k_scale)[:, None], 0)
         # Wherever the recurrence is stable these values are of order 1, so float16's three more bits come free.
-        inverse = _invert(lower, CHUNK, tl.float32 if DTYPE == tl.float32 else tl.float16)
+        inverse = _invert(lower, CHUNK, tl.float32 if tl.float32 == DTYPE else tl.float16)
         tl.store(Inverses + square(index, CHUNK), inverse.to(tl.float32).to(DTYPE))
 
 
