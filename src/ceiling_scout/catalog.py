@@ -115,6 +115,7 @@ UNALIGNED_LINEAR = Pattern(
     "unaligned-linear", "unaligned-gemm", "padded-gemm", None, HALVES, min_side=128, min_flops=2e9
 )
 NCHW_CONV2D = Pattern("nchw-conv2d", "nchw-layout", "channels-last")
+PATCH_EMBEDDING = Pattern("patch-embedding", None, "patch-gemm", None, HALVES, max_width=7)  # channels
 FP32_MATMUL = Pattern("fp32-matmul", "fp32-matmul", "tf32", None, ("float32",))
 SPARSE_WEIGHT = Pattern("sparse-weight", "sparse-weights", "sparse-weights", "bsr_matmul", HALVES, aligned=_BOTH)
 UNFUSED_OPTIMIZER = Pattern("unfused-optimizer", "unfused-optimizer", "fused-optimizer")

@@ -1,12 +1,16 @@
 import copy
+import re
 
 import pytest
 import torch
 import torch.nn.functional as F
+from kernel_checks import DTYPES, assert_close_as_eager, assert_matches_eager, random
+from rewriting import rewritten
 from small_models import DEVICE, remedied
 from torch import nn
 
-from ceiling_scout.kernels.ops.conv_bias_relu.op import routes
+from ceiling_scout.kernels.ops.conv_bias_relu.filters import channels_last_filters
+from ceiling_scout.kernels.ops.conv_bias_relu.op import conv_add, routes
 
 ALL = ["batch-norm-fold", "channels-last", "conv-epilogue"]
 
@@ -46,7 +50,7 @@ def test_inference_follows_new_statistics_and_keeps_the_outputs_layout():
             found, expected = model(x := images(batch)), forward.original(x)
         torch.testing.assert_close(found, expected, check_stride=True)
         model.stem[1].running_var.data.mul_(2)
-    assert [remedy.summary().split()[0] for remedy in forward.remedies] == ["8", "8", "6"]  # in two graphs
+    assert [remedy.summary().split()[0] for remedy in forward.remedies] == ["8", "8", "8"]  # in two graphs
 
 
 def test_training_gives_the_same_gradients_and_statistics():
@@ -112,3 +116,70 @@ def test_autocast_switched_on_within_the_model():
     with torch.no_grad():
         torch.testing.assert_close(model(x), forward.original(x), atol=0.03, rtol=0.03)
     assert all(remedy.summary() for remedy in forward.remedies)
+
+
+class Spatial(nn.Module):
+    """A U-Net's way from an image to tokens and back, between residual convolutions."""
+
+    def __init__(self):
+        super().__init__()
+        self.wide, self.into, self.out = nn.Conv2d(72, 72, 3, padding=1), nn.Conv2d(72, 8, 1), nn.Conv2d(8, 72, 1)
+        self.mix = nn.Linear(8, 8)
+
+    def forward(self, x):
+        x = (x + self.wide(x)) / 1.0
+        batch, _, height, width = x.shape
+        tokens = self.into(x).permute(0, 2, 3, 1).reshape(batch, height * width, 8)
+        tokens = self.mix(tokens) / 1.0 + tokens
+        return self.out(tokens.reshape(batch, height, width, 8).permute(0, 3, 1, 2).contiguous()) + x
+
+
+def test_an_image_goes_to_tokens_and_back_with_no_copy(capsys, monkeypatch):
+    monkeypatch.setenv("CEILING_SCOUT_PRINT_GRAPHS", "1")
+    model, x = Spatial().to(DEVICE), random(3, 72, 5, 7, dtype=DTYPES[-1])
+    with torch.no_grad():
+        exact, expected = model.to(x.dtype).double()(x.double()), model.to(x.dtype)(x)
+        remedied(model, ALL)
+        found = model(x)
+    assert_close_as_eager(found, expected, exact)
+    graph = capsys.readouterr().err
+    assert found.stride() == expected.stride() and "/ 1.0" not in re.sub("#.*", "", graph)
+    assert (graph.count("scout.conv_add"), graph.count("scout.in_memory_order")) == (3, 1)
+
+
+def test_tokens_whose_layout_shows_keep_it():
+    class Tokens(nn.Conv2d):
+        def forward(self, x):
+            rows = super().forward(x).flatten(2).transpose(1, 2)
+            return (rows * 2).transpose(1, 2).view(len(x), -1), super().forward(x).permute(0, 2, 3, 1)
+
+    model, x = Tokens(3, 4, 3).to(DEVICE, torch.float64), images()
+    forward, _ = remedied(model, ["channels-last"])
+    torch.testing.assert_close(model(x), forward.original(x), check_stride=True)
+
+
+@pytest.mark.parametrize("shape", [(5, 67, 3, 3), (2, 700, 1, 2), (3, 64, 7, 7), (3, 8, 3, 3)])
+def test_turned_filters_hold_the_same_values(shape):
+    turned = channels_last_filters(weight := random(*shape, dtype=DTYPES[-1]))
+    assert torch.equal(turned, weight) and turned.is_contiguous(memory_format=torch.channels_last)
+
+
+@pytest.mark.parametrize(("size", "names"), [((4, 4), []), ((7, 2), ["channels-last"])])
+def test_patches_with_a_ragged_edge(size, names):
+    def embedded(x, weight, bias):
+        return F.conv2d(x, weight, bias, size).flatten(2).transpose(1, 2).sin()
+
+    forward = rewritten(embedded, "patch-gemm", *names)
+    operands = [random(*shape, dtype=DTYPES[-1]) for shape in [(2, 3, 23, 17), (24, 3, *size), (24,)]]
+    assert_matches_eager(forward, embedded, operands)
+    assert forward.remedies[-1].summary()
+
+
+@pytest.mark.gpu
+def test_the_bias_past_two_to_the_31_elements():
+    x = torch.randn(2**31 // (72 * 1024) + 3, 32, 32, 72, device="cuda", dtype=torch.bfloat16).permute(0, 3, 1, 2)
+    weight, bias, steps = random(72, 1, 1, 1, dtype=x.dtype), random(72, dtype=x.dtype), ([1, 1], [0, 0], [1, 1], 72)
+    expected, exact = (
+        F.conv2d(*(t.to(d) for t in (x[-2:], weight, bias)), *steps) + x[-2:] for d in (x.dtype, torch.float64)
+    )
+    assert_close_as_eager(conv_add(x, weight, bias, x, *steps)[-2:], expected, exact)

@@ -18,7 +18,7 @@ from torch._functorch._aot_autograd.autograd_cache import check_node_safe
 from ceiling_scout import catalog
 from ceiling_scout.kernels.ops.gemm_epilogue import launch
 from ceiling_scout.optimizer.fx import nodes as fx
-from ceiling_scout.optimizer.passes import _quantize_linear
+from ceiling_scout.optimizer.passes import _quantize_linear, gemm_epilogue
 from ceiling_scout.optimizer.pipeline import known_remedies
 
 WIDTH = 64
@@ -89,6 +89,14 @@ def channels_last_image(self, x):
     return F.relu(self.conv(x.unflatten(-1, (16, 4)).permute(0, 3, 1, 2)))
 
 
+def patches(self, x):
+    return F.conv2d(x.unflatten(-1, (16, 4)).permute(0, 3, 1, 2).contiguous(), self.conv.weight, self.conv.bias, 3)
+
+
+def concatenated(self, x):
+    return F.linear(torch.cat([self.second(x), self.first(x)], -1), self.wide.weight[:WIDTH], self.first.bias)
+
+
 def normed_image(self, x):
     return F.silu(F.group_norm(self.conv(x.unflatten(-1, (16, 4)).permute(0, 3, 1, 2)), 2))
 
@@ -123,7 +131,10 @@ CASES = [
     ("library-attention", biased_attention, True, "blind_queries"),
     ("batch-norm-fold", lambda self, x: self.batch_norm(image(self, x)), False, "fold_batch_norm"),
     ("channels-last", image, True, "torch.channels_last"),
+    ("patch-gemm", patches, True, "embed_patches"),
     ("conv-epilogue", channels_last_image, False, "conv_relu"),
+    ("conv-epilogue", lambda self, x: self.conv(x.unflatten(-1, (16, 4)).permute(0, 3, 1, 2)), False, "conv_add"),
+    ("gemm-epilogue", concatenated, False, "linear_of_two"),
     ("sparse-weights", lambda self, x: F.linear(x, self.pruned), True, "bsr_linear"),
     ("int4", lambda self, x: self.wide(x.repeat(1, 1, 2)), False, "quantized_linear"),
     ("fp8", lambda self, x: self.wide(x.repeat(1, 1, 2)), False, "quantized_linear"),
@@ -151,6 +162,7 @@ CASES = [
 def any_size_pays(monkeypatch):
     monkeypatch.setattr(catalog, "UNALIGNED_LINEAR", replace(catalog.UNALIGNED_LINEAR, min_side=1, min_flops=1))
     monkeypatch.setattr(_quantize_linear, "MIN_WEIGHTS", 1)
+    monkeypatch.setattr(gemm_epilogue, "MIN_CONCATENATED", 1)
     round_as_a_gpu_does(monkeypatch)
     monkeypatch.setattr(catalog, "GATHER_SCATTER", replace(catalog.GATHER_SCATTER, min_values=1))
     monkeypatch.setattr(launch, "tiling_for", lambda *_: "any")

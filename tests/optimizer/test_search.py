@@ -16,6 +16,7 @@ from ceiling_scout.compat import torch as private
 from ceiling_scout.optimizer import pipeline
 from ceiling_scout.optimizer.install import RemediedForward, plan_of
 from ceiling_scout.optimizer.search import strategy
+from ceiling_scout.optimizer.search.prospect import prospect_of
 from ceiling_scout.optimizer.verify.checker import AccuracyChecker, DifferentResults
 from ceiling_scout.optimizer.verify.snapshot import preserved
 
@@ -201,3 +202,20 @@ def test_a_missing_private_symbol_costs_one_remedy(monkeypatch):
     )
     assert "has no torch._C._no_such_thing" in pipeline._load("rotary")(nn.Identity()).unsupported_reason()
     assert pipeline._load("gated-act").rewrites()
+
+
+def test_a_compiler_promises_more_the_more_is_left_to_fuse():
+    def prospect(*layers, repeats=1):
+        model = nn.Sequential(*(nn.Sequential(*copy.deepcopy(layers)) for _ in range(repeats))).to(DEVICE).eval()
+        forward = RemediedForward(model, ["tracing"], strict=True)
+        forward.rewriter.rewritten = []
+        with torch.no_grad():
+            forward(torch.randn(4096, 64, device=DEVICE))
+        forward.forget()
+        return prospect_of(forward.rewriter.rewritten)
+
+    gemms = prospect(*[nn.Linear(64, 64), nn.Dropout(), nn.Flatten()] * 4)
+    chain, repeated = (prospect(*[nn.Linear(64, 64), nn.Tanh()] * 4, repeats=repeats) for repeats in (1, 6))
+    assert gemms.fusible_us == 0 and not gemms.repays(1, 600)
+    assert chain.repays(100, 600) and not chain.repays(1e5, 600)
+    assert (repeated.compile_s, repeated.fusible_us) == pytest.approx((chain.compile_s, 6 * chain.fusible_us))

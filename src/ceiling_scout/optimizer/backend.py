@@ -43,6 +43,7 @@ class Rewriter:
     strict: bool = False
     built: dict[tuple[GraphModule, Any], Runnable] = field(default_factory=dict)
     prepare: Callable[[GraphModule], None] | None = None  # a check's own edit, ahead of the remedies
+    rewritten: list[GraphModule] | None = None  # set to collect the graphs that the remedies leave
     runs: int = 0
 
     def run(self, traced: GraphModule, args: Sequence[Any]) -> Any:
@@ -94,7 +95,7 @@ class Rewriter:
             for node, arg, is_stored in zip(graph.graph.find_nodes(op="placeholder"), given, stored, strict=True):
                 node.meta |= {"stored": arg} if is_stored else {}
             canonicalize(graph)
-            return _build(graph, chosen)
+            return _build(graph, chosen, self)
 
         redrawn = _built_at_first_call(lambda given: build([each for each in remedies if each.redraws], given))
         return Fallback(build(remedies, args), plain, flow, stored, redrawn, self.notices, self.strict)
@@ -116,15 +117,18 @@ def _has_user_hooks(model: torch.nn.Module) -> bool:
     return any(is_users_hook(hook) for part in parts for table in hook_tables(part) for hook in table.values())
 
 
-def _build(graph: GraphModule, remedies: Sequence[Remedy]) -> Runnable:
+def _build(graph: GraphModule, remedies: Sequence[Remedy], rewriter: Rewriter) -> Runnable:
     with _BUILD_LOCK:
         for index, remedy in enumerate(remedies):
-            if run := remedy.dispatch(graph, functools.partial(_build, remedies=remedies[index + 1 :])):
+            later = functools.partial(_build, remedies=remedies[index + 1 :], rewriter=rewriter)
+            if run := remedy.dispatch(graph, later):
                 return run
         inputs = list(graph.graph.find_nodes(op="placeholder"))
         examples = [node.meta.get("stored", node.meta.get("example_value")) for node in inputs]
         unchanged = copy_of(graph)
         _rewrite(graph, remedies)
+        if rewriter.rewritten is not None:
+            rewriter.rewritten.append(graph)
         if os.environ.get(PRINT_GRAPHS):
             print(graph.print_readable(print_output=False), file=sys.stderr)
         derived, run = DerivedInputs(graph), with_real_checkpoints(graph).forward

@@ -29,6 +29,7 @@ class Remedy:
     tolerance: ClassVar[float] = 0.0  # the relative error that allowing it accepts
     advertised: ClassVar[bool] = False  # when it is not allowed, the plan says what it would gain
 
+    num_matches = 0
     before_a_compiler = False
     strict = False  # in a search, where a failure must be raised and not stepped around
     options: Mapping[str, Any] = MappingProxyType({})  # as in the plan

@@ -2,7 +2,8 @@
 
 - A GEMM with one matrix is `F.linear(x, weight, bias)`.
 - A norm over rows is `F.layer_norm` or `F.rms_norm`; GELU, SiLU and ReLU are one call each.
-- Autocast's casts of a GEMM's, convolution's or attention's operands are nodes, and casts that do nothing are gone.
+- Autocast's casts of a GEMM's, convolution's or attention's operands are nodes, and casts and factors that do nothing
+  are gone.
 """
 
 import torch
@@ -29,7 +30,7 @@ _AUTOCAST = frozenset(
 def canonicalize(graph: GraphModule) -> None:
     """In place. A second call changes nothing. The body of a checkpoint is a graph of its own, and needs a call too."""
     casts: dict[object, Node] = {}
-    steps = _respell, _drop_idle_cast, _as_linear, collapse_norms, collapse_activation, _out_of_place
+    steps = _respell, _drop_idle_cast, _drop_unit_factor, _as_linear, collapse_norms, collapse_activation, _out_of_place
     _drop_unused_sizes(graph)
     with fx.no_guards(graph):
         for step in (*steps, lambda node: _cast_operands(node, casts)):
@@ -68,6 +69,20 @@ def _cast_source(node: Node) -> Node | None:
 def _drop_idle_cast(node: Node) -> None:
     source = _cast_source(node)
     if source and "canonical" not in node.meta and fx.share_memory(fx.example(node), fx.example(source)):
+        node.replace_all_uses_with(source)
+        fx.remove([node])
+
+
+def _drop_unit_factor(node: Node) -> None:
+    """On a new tensor that nothing else reads, and that autograd does not save."""
+    if fx.op_name(node) not in ("mul", "div", "truediv") or node.kwargs or len(node.args) != 2:
+        return
+    source, factor = node.args
+    if not (isinstance(source, Node) and type(factor) in (int, float) and factor == 1 and fx.is_float_tensor(source)):
+        return
+    is_private = is_dead_after(source) or (fx.op_name(source) == "add" and fx.only_user(source))
+    if is_private and fx.example(source).requires_grad == fx.example(node).requires_grad:
+        source.meta["example_value"] = fx.example(node)  # the examples of its views share that memory
         node.replace_all_uses_with(source)
         fx.remove([node])
 

@@ -38,12 +38,7 @@ class Region:
 
 def by_regions(graph: GraphModule, compile_region: Callable[[Region], Runnable]) -> GraphModule:
     """The same computation, with a call in place of each region. What lies between them runs as it is."""
-    body = [node for node in graph.graph.nodes if node.op.startswith("call")]
-    layers, reached = _layers(body), _outputs_reached(graph)
-    runs = _runs(body, layers, reached)
-    distinct = {tuple(_signature(node) for node in run) for run in runs}
-    if sum(map(len, distinct)) > MAX_DISTINCT_SHARE * len(body):
-        runs = _runs(body, {}, reached)
+    runs = _cut(graph)
     outer, env = Graph(), dict[Node, Node]()
     for node in graph.graph.nodes:
         if node.op in ("placeholder", "get_attr"):
@@ -57,6 +52,21 @@ def by_regions(graph: GraphModule, compile_region: Callable[[Region], Runnable])
         env |= {node: outer.call_function(operator.getitem, (call, index)) for index, node in enumerate(outputs)}
     outer.node_copy(graph.graph.output_node(), env.__getitem__)
     return with_real_checkpoints(LazyGraphModule(graph, outer))
+
+
+def compiled_ops(graph: GraphModule) -> int:
+    """How many a compiler would see."""
+    return _distinct_ops(_cut(graph))
+
+
+def _cut(graph: GraphModule) -> list[list[Node]]:
+    body = [node for node in graph.graph.nodes if node.op.startswith("call")]
+    runs = _runs(body, _layers(body), reached := _outputs_reached(graph))
+    return _runs(body, {}, reached) if _distinct_ops(runs) > MAX_DISTINCT_SHARE * len(body) else runs
+
+
+def _distinct_ops(runs: list[list[Node]]) -> int:
+    return sum(map(len, {tuple(map(_signature, run)) for run in runs}))
 
 
 def _named(run: Runnable) -> Runnable:

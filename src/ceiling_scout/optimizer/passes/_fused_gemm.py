@@ -15,8 +15,6 @@ from ceiling_scout.optimizer.remedy import Remedy, model_device
 
 
 class FusedGemmRemedy(Remedy):
-    num_matches = 0
-
     def unsupported_reason(self) -> str | None:
         return launch.unsupported_reason(model_device(self.model))
 

@@ -7,8 +7,6 @@ from ceiling_scout.optimizer.remedy import Remedy, model_device
 
 
 class KernelRemedy(Remedy):
-    num_matches = 0
-
     def unsupported_reason(self) -> str | None:
         usable = can_launch(torch.empty(1, dtype=torch.float32, device=model_device(self.model)))
         return None if usable else "it needs a GPU and Triton"

@@ -43,8 +43,6 @@ def fold_batch_norm(
 class BatchNormFold(Remedy):
     name = "batch-norm-fold"
 
-    num_matches = 0
-
     @fx.adds_no_guards
     def rewrite(self, graph: GraphModule) -> None:
         for node in list(graph.graph.find_nodes(op="call_function", target=torch.nn.functional.batch_norm)):

@@ -3,16 +3,23 @@
 Parameters keep their own layout, and every op that could tell the difference gets the one it had.
 """
 
+from typing import cast
+
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from ceiling_scout.optimizer.fx import nodes as fx
-from ceiling_scout.optimizer.fx.layout import in_memory_order
+from ceiling_scout.optimizer.fx.layout import in_memory_order, views_if_laid_out_as
 from ceiling_scout.optimizer.fx.nodes import size_hint
 from ceiling_scout.optimizer.fx.replace import inserting_for
-from ceiling_scout.optimizer.patterns.convolutions import LAYOUT_BLIND, writes_are_private
+from ceiling_scout.optimizer.patterns.convolutions import (
+    LAYOUT_BLIND,
+    before_relayout,
+    turned_filters,
+    writes_are_private,
+)
 from ceiling_scout.optimizer.remedy import Remedy
 
 
@@ -26,8 +33,6 @@ class ChannelsLast(Remedy):
     redraws = True  # dropout draws in the order of memory
     needs_gpu = True
 
-    num_matches = 0
-
     @fx.adds_no_guards
     def rewrite(self, graph: GraphModule) -> None:
         if not writes_are_private(graph.graph):
@@ -40,9 +45,10 @@ class ChannelsLast(Remedy):
             changed = [source for source in node.all_input_nodes if source in first_examples]
             starts = fx.called(node) in ("conv2d", "conv_transpose2d") and _is_image(node) and len(node.args) >= 2
             if starts and (changed or not _is_channels_last(node)):
-                with graph.graph.inserting_before(node):
-                    node.args = (*map_arg(node.args[:2], channels_last), *node.args[2:])
+                _turn_operands(node)
                 self.num_matches += 1
+            elif changed and _read_as_rows(node):
+                continue
             elif not (changed and _is_layout_blind(node) and _is_image(node)):
                 for source in changed:
                     if source not in restored:
@@ -54,6 +60,39 @@ class ChannelsLast(Remedy):
 
     def summary(self) -> str | None:
         return f"{self.num_matches} convolutions run channels-last" if self.num_matches else None
+
+
+def _turn_operands(conv: Node) -> None:
+    given, weight = cast(tuple[Node, Node], conv.args[:2])
+    with inserting_for(conv):
+        image = channels_last(before_relayout(given))
+        conv.args = (image, fx.call(conv.graph, turned_filters, weight), *conv.args[2:])
+    if not given.users:
+        fx.remove([given])
+
+
+def _read_as_rows(node: Node) -> bool:
+    """If the node turns an image into rows of channels, whose readers cannot tell: give it the image as it lies."""
+    if fx.op_name(node) not in ("permute", "flatten", "view", "reshape") or not node.args:
+        return False
+    source = cast(Node, node.args[0])
+    with inserting_for(node):
+        image = channels_last(source)
+    image.meta["example_value"], turned = fx.example(node), fx.example(image)  # so that its views are known as such
+    node.replace_input_with(source, image)
+    views = views_if_laid_out_as(image, turned) or {}
+    reads = [(view, user) for view in views for user in view.users if user not in views]
+    if views and all(views[view].is_contiguous() and _is_dense(user) for view, user in reads):
+        for view, value in views.items():
+            view.meta["example_value"] = value
+        return True
+    node.replace_input_with(image, source)
+    fx.remove([image])
+    return False
+
+
+def _is_dense(node: Node) -> bool:
+    return not isinstance(fx.example(node), Tensor) or fx.example(node).is_contiguous()
 
 
 def _laid_out_as(first: Tensor, source: Node) -> Node:

@@ -1,16 +1,16 @@
-"""In inference, let the library add a convolution's bias and residual and apply its ReLU as it writes the result."""
+"""In inference, add a convolution's bias and residual and apply its ReLU as it writes the result, or in one pass."""
 
 from typing import Any
 
 from torch.fx import GraphModule, Node
 
 from ceiling_scout.compat.torch import require_symbols
-from ceiling_scout.kernels.ops.conv_bias_relu.op import conv_relu
+from ceiling_scout.kernels.ops.conv_bias_relu.op import conv_add, conv_relu
 from ceiling_scout.optimizer.fx import nodes as fx
 from ceiling_scout.optimizer.fx.effects import no_side_effects_between
 from ceiling_scout.optimizer.fx.replace import inserting_for
 from ceiling_scout.optimizer.passes.channels_last import channels_last
-from ceiling_scout.optimizer.patterns.convolutions import conv_arguments, is_channels_last
+from ceiling_scout.optimizer.patterns.convolutions import conv_arguments, is_channels_last, pair
 from ceiling_scout.optimizer.remedy import Remedy
 
 
@@ -18,38 +18,40 @@ class ConvEpilogue(Remedy):
     name = "conv-epilogue"
     needs_gpu = True
 
-    num_matches = 0
-
     @fx.adds_no_guards
     def rewrite(self, graph: GraphModule) -> None:
         for conv in [node for node in graph.graph.nodes if fx.called(node) == "conv2d"]:
             following, residual = _epilogue(conv)
             x, weight, bias, *steps, groups = conv_arguments(conv).values()
-            if not following or not _is_plain(conv, [x, weight, bias, residual, *following], steps):
+            end = [conv, *following][-1]
+            has_relu = fx.called(end) == "relu"
+            if not (has_relu or (bias and not self.before_a_compiler)):  # which fuses the adds into their readers
                 continue
-            with inserting_for(following[-1]):
+            if not _is_plain(conv, [x, weight, bias, residual, end], steps):
+                continue
+            with inserting_for(end):
                 x, weight, residual = (node and channels_last(node) for node in (x, weight, residual))
-                fused = fx.call(graph, conv_relu, x, weight, bias, residual, *map(_pair, steps), groups)
-            following[-1].replace_all_uses_with(fused)
+                op = conv_relu if has_relu else conv_add
+                fused = fx.call(graph, op, x, weight, bias, residual, *map(pair, steps), groups)
+            end.replace_all_uses_with(fused)
             fx.remove([conv, *following])
             self.num_matches += 1
 
     def summary(self) -> str | None:
-        return f"{self.num_matches} convolutions apply their own bias and ReLU" if self.num_matches else None
+        return f"{self.num_matches} convolutions apply their own bias, residual and ReLU" if self.num_matches else None
 
 
 def _epilogue(conv: Node) -> tuple[list[Node], Node | None]:
-    """The add, if any, and the ReLU that follow the convolution; and what is added."""
+    """The add and the ReLU that follow the convolution, if they do; and what is added."""
     add, residual = fx.only_user(conv), None
     if add and fx.called(add) in ("add", "iadd") and len(add.all_input_nodes) == len(add.args) == 2 and not add.kwargs:
         residual = next(node for node in add.all_input_nodes if node is not conv)
         writes_elsewhere = fx.called(add) == "iadd" and add.args[0] is residual
         if writes_elsewhere or not fx.is_float_tensor(residual) or fx.shape(residual) != fx.shape(conv):
             return [], None
-    nodes = [add, fx.only_user(add)] if add and residual else [add]
-    following = [node for node in nodes if node]
-    if len(following) < len(nodes) or fx.called(following[-1]) != "relu":
-        return [], None
+    following = [add] if add and residual else []
+    if (reader := fx.only_user([conv, *following][-1])) and fx.called(reader) == "relu":
+        following.append(reader)
     in_a_row = all(
         no_side_effects_between(one.next, other) for one, other in zip([conv, *following], following, strict=False)
     )
@@ -64,13 +66,8 @@ def _is_plain(conv: Node, others: list[Node | None], steps: list[Any]) -> bool:
         and all(tensor.dtype == result.dtype for tensor in tensors)
         and not tensors[-1].requires_grad
         and all(map(is_channels_last, (result, tensors[-1])))
-        and all(isinstance(value, int) for step in steps for value in _pair(step))
+        and all(isinstance(value, int) for step in steps for value in pair(step))
     )
-
-
-def _pair(step: Any) -> list[Any]:
-    values = list(step) if isinstance(step, list | tuple) else [step]
-    return values * 2 if len(values) == 1 else values
 
 
 require_symbols("addmm_activation")

@@ -35,8 +35,6 @@ class LibraryAttention(Remedy):
     name = "library-attention"
     redraws = True  # where the weights have dropout
 
-    num_matches = 0
-
     @fx.adds_no_guards
     def rewrite(self, graph: GraphModule) -> None:
         masks: _Masks = []

@@ -17,8 +17,6 @@ class PaddedGemm(Remedy):
     needs_gpu = True
     enters_checkpoints = True
 
-    num_matches = 0
-
     @fx.adds_no_guards
     def rewrite(self, graph: GraphModule) -> None:
         for node in list(graph.graph.nodes):

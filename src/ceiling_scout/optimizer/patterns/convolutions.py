@@ -5,9 +5,11 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from ceiling_scout.kernels.ops.conv_bias_relu.filters import channels_last_filters
 from ceiling_scout.optimizer.fx import nodes as fx
 from ceiling_scout.optimizer.fx.effects import written_by
 from ceiling_scout.optimizer.fx.nodes import named_arguments
+from ceiling_scout.optimizer.fx.ops import graph_op
 
 CONVOLUTIONS = frozenset({"conv1d", "conv2d", "conv3d"})
 # They give the same values in any memory layout, and a new tensor unless told to work in place.
@@ -23,6 +25,22 @@ _DEFAULTS = {"input": None, "weight": None, "bias": None, "stride": 1, "padding"
 
 def conv_arguments(node: Node) -> dict[str, Any]:
     return named_arguments(node, _DEFAULTS)
+
+
+def pair(step: Any) -> list[Any]:
+    values = list(step) if isinstance(step, list | tuple) else [step]
+    return values * 2 if len(values) == 1 else values
+
+
+def before_relayout(node: Node) -> Node:
+    """What a copy that changes only the layout was made from."""
+    is_copy = fx.op_name(node) == "contiguous" or node.target is turned_filters
+    return node.all_input_nodes[0] if is_copy else node
+
+
+@graph_op
+def turned_filters(weight: Tensor) -> Tensor:
+    return channels_last_filters(weight)
 
 
 def is_channels_last(image: Tensor) -> bool:

@@ -11,13 +11,15 @@ from dataclasses import dataclass, field
 from typing import cast
 
 import torch
+from torch.fx import GraphModule
 
 from ceiling_scout.catalog import DOUBTFUL
-from ceiling_scout.hardware.timer import Timing
+from ceiling_scout.hardware.timer import Timing, gpu_in_use
 from ceiling_scout.optimizer.install import RemediedForward
 from ceiling_scout.optimizer.pipeline import known_remedies, make_remedies
 from ceiling_scout.optimizer.remedy import Runnable
 from ceiling_scout.optimizer.search.compile_timeout import CompileTimeout, compiling_until
+from ceiling_scout.optimizer.search.prospect import prospect_of
 from ceiling_scout.optimizer.search.trials import Around, Trials, is_faster
 from ceiling_scout.optimizer.tracer import Tracer
 from ceiling_scout.optimizer.verify.checker import DifferentResults
@@ -70,6 +72,7 @@ class Search:
         self._reserve_s = 0.0  # for proving the winner
         self._needless: set[str] = set()
         self._warm_up_s = 0.0  # of the last trial
+        self._rewritten: dict[RemediedForward, list[GraphModule]] = {}
 
     def run(self) -> None:
         remedies = make_remedies(known_remedies(), self.model, self.optimizer)
@@ -82,14 +85,18 @@ class Search:
             self.progress.begin("Checking which remedies keep the results")
             self._admit([remedy.name for remedy in usable if not remedy.compiles])
             self.progress.begin("Timing each remedy")
-            self._prune(spare_s=self._spare_s() + FIRST_COMPILE_S)
+            not_worth_it = self._weigh_compiling()
+            self._prune(spare_s=self._spare_s() + (0 if not_worth_it else self._cost_s[True]))
             for name in (
                 remedy.name for remedy in barred if remedy.advertised and not self.trials.checkers[0].autocast
             ):
                 self._advertise(name)
             self.progress.begin("Trying a compiler on top")
             for name in (remedy.name for remedy in usable if remedy.compiles):
-                self._add_compiler(name)
+                if not_worth_it:
+                    self.reasons[name] = not_worth_it
+                else:
+                    self._add_compiler(name)
             holders = [name for name in self._active() if known_remedies()[name].holds_memory]
             weighed = [name for name in holders if self._weigh_memory(name, eager_bytes)]
             self._prune(self._spare_s(), known=weighed if _compiles(self.recipe) else tuple(self.gains))
@@ -164,7 +171,10 @@ class Search:
             )
             done.add(name)
             try:
-                with self._trial(self.recipe - {name}, f"Trying without {name}", spare_s) as forward:
+                is_unproven = name in DOUBTFUL and name not in self.gains  # so it must not stay untimed
+                with self._trial(
+                    self.recipe - {name}, f"Trying without {name}", 0 if is_unproven else spare_s
+                ) as forward:
                     helps, times = self._weigh(name, with_it=self._best or self._eager, without=forward)
                     if helps:
                         raise Rejected(f"it is needed: {times}")
@@ -175,6 +185,17 @@ class Search:
                 return
             except Rejected:
                 continue
+
+    def _weigh_compiling(self) -> str | None:
+        """Why not to try a compiler: only if that would make the search long, and little is left for it to fuse."""
+        if not (self._best and self._best.needs_tracing and gpu_in_use()):
+            return None
+        prospect = prospect_of(self._rewritten[self._best])
+        self._cost_s[True] = min(prospect.compile_s, self.budget_s / 3)  # a guess must not rule it out
+        fits = self._now_s() + prospect.compile_s + self._reserve_s + self._spare_s() <= self.deadline_s
+        if fits or prospect.repays(self.trials.step_us(self._best), PAYBACK_S):
+            return None
+        return f"it would take about {prospect.compile_s:.0f} s to compile, and little is left for it to fuse"
 
     def _weigh_memory(self, name: str, eager_bytes: int) -> bool:
         """Past FREE_GROWTH, a remedy stays only if it gains more than it raises the peak. False if it is not past."""
@@ -242,7 +263,9 @@ class Search:
         self._forwards.append(forward)
         try:
             with compiling_until(lambda: compiles and self._is_late()):
+                self._rewritten[forward] = forward.rewriter.rewritten = []
                 self.trials.warm_up(forward)
+                forward.rewriter.rewritten = None
                 self._warm_up_s = self._now_s() - started_s
                 if forward.needs_tracing and not forward.traced_anything:
                     raise Rejected("Dynamo could trace no part of the model")
@@ -257,6 +280,7 @@ class Search:
         finally:
             if forward is not self._best:
                 forward.retire()
+                self._rewritten.pop(forward, None)
             self._cost_s[compiles] = self._now_s() - started_s
 
     def _forward(self, recipe: Recipe, *, strict: bool) -> RemediedForward:

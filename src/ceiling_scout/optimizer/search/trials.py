@@ -74,6 +74,10 @@ class Trials:
             one, other = timed(CLOSER_LOOK * max(rounds, FIRST_ROUNDS))
         return one, other
 
+    def step_us(self, forward: Runnable) -> float:
+        timing = time_steps({"only": lambda: self.run(forward)}, rounds=1, warmup=0)["only"]
+        return timing.median_us / len(self.stream.steps)
+
     def peak_bytes(self, forward: Runnable) -> int:
         """Of the whole process, on the GPU, in the steady state."""
         if not gpu_in_use():

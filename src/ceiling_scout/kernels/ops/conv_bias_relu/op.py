@@ -1,4 +1,4 @@
-"""Convolution + bias + residual + ReLU for inference, by whichever library route is fastest on that shape."""
+"""Convolution + bias + residual for inference. With a ReLU, by whichever library route is fastest on that shape."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,7 +9,10 @@ from torch import Tensor
 
 from ceiling_scout.compat import torch as private
 from ceiling_scout.kernels.runtime.autotune import CheckedAutotuner
+from ceiling_scout.kernels.runtime.device import can_launch
 from ceiling_scout.kernels.runtime.library import define_op
+
+BLOCK = 2048
 
 Geometry = tuple[list[int], list[int], list[int], int]  # stride, padding, dilation, groups
 Route = Callable[[Tensor, Tensor, Tensor | None, Tensor | None, Geometry], Tensor]
@@ -37,13 +40,16 @@ def _as_gemm(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | 
     return rows.view(*pixels.shape[:3], -1).permute(0, 3, 1, 2).detach()  # autograd refuses writes to such a view
 
 
-def routes(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, geometry: Geometry) -> list[Route]:
+def _is_pointwise(weight: Tensor, geometry: Geometry) -> bool:
     stride, padding, _, groups = geometry
-    is_pointwise = (weight.shape[2:], stride, padding, groups) == ((1, 1), [1, 1], [0, 0], 1)
+    return (weight.shape[2:], stride, padding, groups) == ((1, 1), [1, 1], [0, 0], 1)
+
+
+def routes(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, geometry: Geometry) -> list[Route]:
     found: list[Route] = [_separately]
     if x.is_cuda and torch.backends.cudnn.enabled:
         found.append(_in_cudnn)
-    if is_pointwise and bias is not None and residual is None:
+    if _is_pointwise(weight, geometry) and bias is not None and residual is None:
         found.append(_as_gemm)
     return found
 
@@ -68,14 +74,28 @@ def _launch(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | N
     return _TUNER.run(x.device, key, run)
 
 
+def _launch_add(x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor | None, *geometry: Any) -> Tensor:
+    if residual is None and x.element_size() == 2 and _is_pointwise(weight, geometry):  # cuDNN has TF32, cuBLAS not
+        return F.linear(x.permute(0, 2, 3, 1), weight.flatten(1), bias).permute(0, 3, 1, 2).detach()
+    y = F.conv2d(x, weight, None, *geometry).contiguous(memory_format=torch.channels_last)
+    if not can_launch(y) or y.shape[1] >= 2**19:
+        y += bias[:, None, None]
+        return y if residual is None else y.add_(residual)
+    from ceiling_scout.kernels.ops.conv_bias_relu.kernel import add_bias
+
+    residual = None if residual is None else residual.contiguous(memory_format=torch.channels_last)
+    add_bias[(-(-y.numel() // BLOCK),)](y, bias.contiguous(), residual, y.numel(), y.shape[1], BLOCK)
+    return y
+
+
 def _allocate(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, *geometry: object) -> Tensor:
     y = F.conv2d(x, weight, None, *geometry)  # type: ignore[call-overload]
     return torch.empty(y.shape, dtype=x.dtype, device=x.device, memory_format=torch.channels_last)
 
 
-conv_relu = define_op(
-    "conv_relu(Tensor x, Tensor weight, Tensor? bias, Tensor? residual, int[] stride, int[] padding, int[] dilation, "
-    "int groups) -> Tensor",
-    _launch,
-    _allocate,
+_SCHEMA = (
+    "(Tensor x, Tensor weight, Tensor? bias, Tensor? residual, int[] stride, int[] padding, int[] dilation, "
+    "int groups) -> Tensor"
 )
+conv_relu = define_op("conv_relu" + _SCHEMA, _launch, _allocate)
+conv_add = define_op("conv_add" + _SCHEMA, _launch_add, _allocate)

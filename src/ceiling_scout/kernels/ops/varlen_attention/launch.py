@@ -21,13 +21,14 @@ class Config(NamedTuple):
     maxnreg: int | None = None
 
 
-def _tuner(name: str, *configs: Config) -> Autotuner[Config]:
-    return Autotuner(name, lambda *_: configs, __file__)
+def _tuner(name: str, narrow: Config, wide: Config) -> Autotuner[Config]:
+    """The configs for heads of up to 64 values, and of more."""
+    return Autotuner(name, lambda head_dim: [narrow, wide] if head_dim <= 64 else [wide], __file__)
 
 
-FORWARD = _tuner("varlen_forward", Config(64, 64, 4, 3), Config(64, 64, 4, 2))
-BACKWARD_Q = _tuner("varlen_backward_q", Config(64, 64, 4, 2), Config(64, 32, 4, 3))
-BACKWARD_KV = _tuner("varlen_backward_kv", Config(32, 64, 4, 3), Config(64, 64, 4, 2))
+FORWARD = _tuner("varlen_forward", Config(64, 64, 4, 2, maxnreg=128), Config(64, 64, 4, 3))
+BACKWARD_Q = _tuner("varlen_backward_q", Config(64, 32, 4, 3), Config(64, 64, 4, 2))
+BACKWARD_KV = _tuner("varlen_backward_kv", Config(32, 64, 4, 3), Config(32, 64, 4, 3))
 
 
 def takes(q: Tensor, dropout: float, scale: float) -> bool:
