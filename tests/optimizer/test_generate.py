@@ -28,18 +28,20 @@ FULL = {"max_new_tokens": 7, "min_new_tokens": 7, "return_dict_in_generate": Tru
 def graphs(monkeypatch):
     imitate_graphs(monkeypatch)
     monkeypatch.setattr(static_cache, "MIN_CAPACITY", 16)
-    monkeypatch.setattr(decode_loop, "STEPS_AHEAD", 3)
+    monkeypatch.setattr("ceiling_scout.kernels.ops.sampling.op.HISTORY", 4)
     if DEVICE == "cpu":
         monkeypatch.setattr(decode_step, "CAPTURED_ON", ("cpu",))
 
 
-def pair(model=None, names=("static-cache",)):
+def pair(model=None, names=("static-cache",), traces_prompts=False):
     """The remedied model and its eager twin. Only one-token steps are traced, to save time."""
     model = (model or decoder(dtype=torch.float32, use_cache=True, num_hidden_layers=1)).eval()
     eager = copy.deepcopy(model)
     forward, undo = remedied(model, names)
-    compiled = forward.tracer.compiled
-    forward.tracer.compiled = lambda *a, **k: (compiled if decode_step.DECODE_STEP.get() else forward.original)(*a, **k)
+    if not traces_prompts:
+        entry = forward.tracer._entry
+        forward.tracer._entry = lambda r: entry(r) if decode_step.DECODE_STEP.get() else r.part or forward.original
+        planned(model)._prefill._prompt._is_one_graph = planned(model)._prefill._encoder._is_one_graph = False
     return model, eager, undo
 
 
@@ -53,8 +55,8 @@ def last_step(model):
 
 @pytest.fixture
 def lean_loops(monkeypatch):
-    loops, sampler = [], decode_loop.Sampler
-    monkeypatch.setattr(decode_loop, "Sampler", lambda *args: loops.append(1) or sampler(*args))
+    loops = []
+    monkeypatch.setattr(generate, "decode", lambda *a, **k: loops.append(1) or decode_loop.decode(*a, **k))
     return loops
 
 
@@ -161,8 +163,10 @@ def test_the_lean_loop_gives_transformers_tokens_and_random_state(lean_loops):
         {"stopping_criteria": [T.MaxLengthCriteria(11), T.MaxLengthCriteria(8)]},
         {"suppress_tokens": ends[1:], "begin_suppress_tokens": ends[:1], "prefill_chunk_size": 2},
         {"generation_config": T.GenerationConfig(do_sample=True, top_k=0, min_new_tokens=2)},
+        {"max_time": 1e6},
+        {"do_sample": True, "top_k": 9, "top_p": 0.8, "min_p": 0.3, "temperature": 1.3, "repetition_penalty": 2.0},
     ]
-    for options in [*lean, {"generation_config": T.GenerationConfig(num_beams=3)}, {"max_time": 1e6}]:
+    for options in [*lean, {"generation_config": T.GenerationConfig(num_beams=3)}]:
         assert_same_tokens(model, eager, prompt, attention_mask=mask, max_new_tokens=9, eos_token_id=ends, **options)
     assert len(lean_loops) == len(lean)
 
@@ -420,3 +424,16 @@ def test_a_compiled_step_is_captured(monkeypatch):
     model, eager, _ = pair(names=["torch-compile", "static-cache"])
     assert_same(model, eager, tokens(1, 4))
     assert last_step(model).replay and plan_of(model).remedies[0].summary()
+
+
+ANY_PROMPT = ["unpad", "no-needless-mask", "cuda-graph", "static-cache"]
+
+
+@pytest.mark.parametrize("build", [functools.partial(decoder, "Qwen3", torch.float32, use_cache=True), gemma3])
+def test_one_trace_of_the_prompt_and_one_of_the_step_serve_every_batch(build):
+    model, eager, _ = pair(build(), ANY_PROMPT, traces_prompts=True)
+    for batch, length in [(1, 9), (3, 12), (1, 10), (5, 7), (2, 1), (1, 9)]:
+        mask = padding_mask(batch, length).flip(1) if batch > 2 else None
+        assert_same_tokens(model, eager, tokens(batch, length), attention_mask=mask, max_new_tokens=6, min_new_tokens=6)
+    assert len(plan_of(model).tracer.graphs) == 2
+    assert [bool(remedy.summary()) for remedy in plan_of(model).remedies] == [True, False, True, True]

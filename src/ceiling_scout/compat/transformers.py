@@ -13,6 +13,7 @@ from ceiling_scout.utils.runtime import patch_attr
 PRIVATE = {
     "sample_loop": "transformers.generation:GenerationMixin._sample",
     "beam_search_loop": "transformers.generation:GenerationMixin._beam_search",
+    "encoding_step": "transformers.generation:GenerationMixin._prepare_encoder_decoder_kwargs_for_generation",
     "prefill_step": "transformers.generation:GenerationMixin._prefill",
     "kwargs_update": "transformers.generation:GenerationMixin._update_model_kwargs_for_generation",
     "get_model_conversion_mapping": "transformers.conversion_mapping:get_model_conversion_mapping",
@@ -27,7 +28,8 @@ REQUEST_ENTRIES = (
 )
 SAMPLE_LOOP = "_sample"  # greedy decoding too
 KWARGS_UPDATE = "_update_model_kwargs_for_generation"
-_LOOPS = (SAMPLE_LOOP, "_beam_search")
+ENCODING = "_prepare_encoder_decoder_kwargs_for_generation"
+_LOOPS = (SAMPLE_LOOP, "_beam_search", ENCODING)
 
 Loop = Callable[..., Any]
 
@@ -46,12 +48,12 @@ def resolve(path: str) -> Any:
 
 
 def require_generation_loops() -> None:
-    for name in ("sample_loop", "beam_search_loop", "prefill_step", "kwargs_update"):
+    for name in ("sample_loop", "beam_search_loop", "encoding_step", "prefill_step", "kwargs_update"):
         resolve(PRIVATE[name])
 
 
 class LoopPatch:
-    """`generate` looks its decoding loop up on the class, so that is where ours go."""
+    """`generate` looks its decoding loop and its call of the encoder up on the class, so that is where ours go."""
 
     def __init__(self, wrap: Callable[[Loop, str], Loop]) -> None:
         self._wrap, self._mixin = wrap, resolve("transformers.generation:GenerationMixin")

@@ -47,7 +47,7 @@ class RemediedForward:
             self._wrapped = remedy.wrap(self._wrapped)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.needs_tracing and (reason := _reason_not_to_trace()):
+        if self.needs_tracing and (reason := reason_not_to_trace()):
             self.notices.step_aside("The model runs", reason)
             return self.original(*args, **kwargs)
         return self._wrapped(*args, **kwargs)
@@ -81,7 +81,7 @@ class RemediedForward:
         self.tracer.forget()
 
 
-def _reason_not_to_trace() -> str | None:
+def reason_not_to_trace() -> str | None:
     if torch.jit.is_tracing() or is_transformed():
         return "torch.jit.trace, torch.func or forward-mode autograd is in charge of this call"
     if dispatch_stack_length():  # Dynamo would give up on the model's code for good
@@ -115,6 +115,15 @@ class _Attributes(dict[str, Any]):
 
 def plan_of(model: torch.nn.Module) -> RemediedForward | None:
     return getattr(vars(model), "forward", None)
+
+
+def calls_its_plan_directly(model: torch.nn.Module) -> bool:
+    """Whether nothing has been put around the plan's `forward`, such as a wrapper or a search's check."""
+    attributes = vars(model)
+    ours = attributes.replaced["forward"][0] if isinstance(attributes, _Attributes) else None
+    forward = attributes.get("forward")
+    is_ours = isinstance(forward, RemediedForward) or (forward is not None and forward is ours)
+    return is_ours and type(model).__call__ is torch.nn.Module.__call__
 
 
 def install(model: torch.nn.Module, forward: RemediedForward | None) -> Callable[[], None]:

@@ -19,6 +19,7 @@ from ceiling_scout.optimizer.hooks import users_hooks_off
 from ceiling_scout.optimizer.install import RemediedForward, plan_of
 from ceiling_scout.optimizer.pipeline import known_remedies, make_remedies
 from ceiling_scout.optimizer.remedy import model_device
+from ceiling_scout.optimizer.search.generation import Shortener
 from ceiling_scout.optimizer.search.strategy import Search
 from ceiling_scout.optimizer.search.stream import Stream, stream_of
 from ceiling_scout.optimizer.search.trials import WARMUP_CALLS, Trials, is_faster
@@ -73,7 +74,7 @@ def find_plan(
         model=identify(model),
         device=stack.pop("device"),
         versions=stack | _library_versions(),
-        batches=len(stream.steps),
+        batches=len(search.eager_trials.stream.steps),
         baseline="torch.compile" if compiled else "eager",
         before_us=before.median_us,
         after_us=after.median_us,
@@ -100,7 +101,10 @@ def _trials(
 
     def prepared(stack: ExitStack) -> Trials:
         snapshot = stack.enter_context(preserved(model, optimizer))
-        return Trials(model, stream, [AccuracyChecker(model, step, snapshot) for step in stream.to_check], snapshot)
+        shortened = Shortener(None if optimizer else model)
+        checkers = [AccuracyChecker(model, shortened(step), snapshot) for step in stream.to_check]
+        stream.short_steps = list(map(shortened, stream.steps)) if shortened.has_cut else None
+        return Trials(model, stream, checkers, snapshot)
 
     muted = 0
     try:
@@ -122,7 +126,7 @@ def _trials(
 def _proven(search: Search, compiled: UserCompile) -> tuple[RemediedForward | None, Timing, Timing, float]:
     eager, forward = search.model.forward, search.winner()
     for _ in range(WARMUP_CALLS if compiled else 0):
-        search.trials.run(eager, compiled.resumed)
+        search.eager_trials.run(eager, compiled.resumed)
     try:
         before, after, error = search.prove(forward or eager, compiled.resumed)
         if not forward or (is_faster(after, before) and after.median_us < before.median_us):

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from ceiling_scout.compat.dynamo import compile_with, forget_traces, suppressing_errors, symbolic_sizes
+from ceiling_scout.compat.dynamo import CompileError, compile_with, forget_traces, suppressing_errors, symbolic_sizes
 from ceiling_scout.optimizer.backend import Rewriter
 from ceiling_scout.optimizer.fx.checkpoints import with_real_checkpoints
 from ceiling_scout.optimizer.fx.nodes import copy_of
@@ -20,6 +20,7 @@ from ceiling_scout.optimizer.hf.loss import tracing_through_default_loss
 from ceiling_scout.optimizer.patterns.whole_calls import keeping_calls_whole
 from ceiling_scout.optimizer.remedy import Runnable
 from ceiling_scout.optimizer.runtime.cudagraph import DECODE_STEP
+from ceiling_scout.optimizer.runtime.stand_ins import REQUEST, NotOneGraph, Request, only_as_a_graph, real_arguments
 
 MAX_TRACES = 48  # of one function
 MAX_MISSES = 6  # calls in a row that each needed a new trace: something changes on every call
@@ -29,17 +30,26 @@ class Tracer:
     """Dynamo keeps its backends and what they return for good. It gets weak references, or no model could be freed."""
 
     def __init__(self, forward: Runnable) -> None:
-        tracer = weakref.proxy(self)
-        self.compiled = compile_with(forward, lambda *given: tracer._backend(*given), lambda f: tracer._around(f))
+        self._forward, self.compiled = forward, self._compile(forward)
+        self._entries: dict[tuple[Runnable, bool], Runnable] = {}  # for requests
         self.graphs: list[GraphModule] = []
         self._traces = Counter[CodeType]()
         self._misses = self._refusals = 0
 
     def __call__(self, rewriter: Rewriter, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        request = REQUEST.get() or Request()
         traces, refusals, runs, entered = len(self.graphs), self._refusals, rewriter.runs, _REWRITER.set(rewriter)
+        taken = REQUEST.set(request if request.stand_ins else None)  # the model may call another that has a plan
         try:
-            result = self.compiled(*args, **kwargs)
+            if not request.is_traced:
+                return self._forward(*args, **kwargs)
+            result = self._entry(request)(*args, **kwargs)
+        except CompileError as error:
+            if request.stand_ins and rewriter.runs == runs:
+                raise NotOneGraph from error
+            raise
         finally:
+            REQUEST.reset(taken)
             _REWRITER.reset(entered)
         self._misses = 0 if (len(self.graphs), self._refusals) == (traces, refusals) else self._misses + 1
         if (rewriter.runs, self._refusals) == (runs, refusals):
@@ -54,6 +64,20 @@ class Tracer:
             forget_traces(code)
         self._traces.clear()
         self.graphs.clear()
+
+    def _entry(self, request: Request) -> Runnable:
+        function, is_whole = key = request.part or self._forward, request.stand_ins is not None
+        if function is self._forward and not is_whole:
+            return self.compiled
+        if key not in self._entries:
+            self._entries[key] = self._compile(only_as_a_graph(function) if is_whole else function, is_whole)
+        return self._entries[key]
+
+    def _compile(self, function: Runnable, fullgraph: bool = False) -> Runnable:
+        tracer = weakref.proxy(self)
+        return compile_with(
+            function, lambda *given: tracer._backend(*given), lambda frame: tracer._around(frame), fullgraph=fullgraph
+        )
 
     @contextmanager
     def _around(self, frame: Any) -> Iterator[bool]:
@@ -85,6 +109,8 @@ class Tracer:
         def run(*args: Any) -> Any:
             # Out of recompiles, or under the user's own run-only mode, Dynamo takes any model's entry that fits.
             rewriter, ours = _REWRITER.get(None), traced()
+            if (request := REQUEST.get()) and request.stand_ins and request.stand_ins.real:
+                args = real_arguments(plain, args, request.stand_ins.real)
             return rewriter.run(ours, args) if rewriter and ours else plain(*args)
 
         return run

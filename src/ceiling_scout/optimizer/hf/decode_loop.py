@@ -5,20 +5,21 @@ That one step is thrown away, so the loop is used only where nothing could notic
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from transformers import generation
 from transformers.cache_utils import DynamicCache, EncoderDecoderCache
 
 from ceiling_scout.compat.transformers import KWARGS_UPDATE, is_users_cache, next_model_kwargs, pad_token_of, prefill
+from ceiling_scout.kernels.runtime.device import can_launch
 from ceiling_scout.optimizer.hf.decode_step import CACHE, ENCODER_OUTPUTS, input_names
-from ceiling_scout.optimizer.hf.sampling import Sampler
+from ceiling_scout.optimizer.hf.decoder import Decoder
+from ceiling_scout.optimizer.hf.sampling import Sampler, split_processors
 
-STEPS_AHEAD = 256  # whose masks and positions are made in one go
-_CRITERIA = (generation.MaxLengthCriteria, generation.EosTokenCriteria)
 _STEPS_OF_THE_LOOP = ("prepare_inputs_for_generation", KWARGS_UPDATE)
 
 
@@ -26,110 +27,149 @@ def can_decode(model: Any, input_ids: Tensor, options: dict[str, Any]) -> bool:
     """`options` are the keyword arguments of transformers' `_sample`."""
     criteria, config, cache = options["stopping_criteria"], options["generation_config"], options.get(CACHE)
     return (
-        not (options.get("synced_gpus") or options.get("streamer") is not None)
+        not options.get("synced_gpus")
         and type(cache) in (DynamicCache, EncoderDecoderCache)
         and not is_users_cache(cache)
         and bool(options.get("use_cache"))
-        and all(type(each) in _CRITERIA for each in criteria)
-        and (pad_token_of(config) is not None or not _end_tokens(criteria))
+        and (pad_token_of(config) is not None or not _pads(criteria))
         and input_ids.shape[1] < _max_length(criteria) <= getattr(model.config, "max_position_embeddings", math.inf)
         and not (config.return_dict_in_generate or config.is_assistant or model.is_remote_code())
+        and can_launch(input_ids.new_empty(len(input_ids), dtype=torch.float32))
     )
 
 
 def decode(
-    model: Any, input_ids: Tensor, is_watched: Callable[[], bool], logits_processor: Any, stopping_criteria: Any,
-    generation_config: Any, synced_gpus: bool = False, streamer: None = None, **model_kwargs: Any,
+    decoder: Decoder, input_ids: Tensor, logits_processor: Any, stopping_criteria: Any, generation_config: Any,
+    synced_gpus: bool = False, streamer: Any = None, **model_kwargs: Any,
 ) -> Tensor:  # fmt: skip
-    """Once the model `is_watched`, as by a hook that a processor has added, it takes no step too many."""
-    sampler, ends = Sampler(logits_processor, generation_config.do_sample), _end_tokens(stopping_criteria)
-    max_length = _max_length(stopping_criteria)
-    if ends:
-        all_ends = torch.cat([each.flatten().to(input_ids.device) for each in ends])
-        pad = pad_token_of(generation_config).to(input_ids.device)
-    ended: Tensor | None = None
-    all_ended: Callable[[], bool] = bool
+    """Once the model has a hook, as one that a processor has added, it takes no step too many."""
+    model, steps = decoder.model, _max_length(stopping_criteria) - input_ids.shape[1]
+    ends = [each.eos_token_id for each in stopping_criteria if type(each) is generation.EosTokenCriteria]
+    pad = int(pad_token_of(generation_config)) if _pads(stopping_criteria) else 0
+    processors, rules = split_processors(logits_processor, generation_config.do_sample, ends, pad, input_ids.shape[1])
     outputs = prefill(model, input_ids, generation_config, model_kwargs)
-    next_inputs = _NextInputs(model, model_kwargs)
+    logits = outputs.logits[:, -1].to(input_ids.device)
+    sampler = decoder.sampler_for(rules, logits)
+    sampler.begin(rules, input_ids)
+    text = _Text(input_ids, sampler, stopping_criteria, streamer, rules.steps_with_no_end())
+    next_inputs, is_chained = _NextInputs(model, model_kwargs), False
     while True:
-        tokens = sampler(input_ids, outputs.logits[:, -1])
-        if ended is not None:
-            tokens = torch.where(ended, pad, tokens)
-        if ended is not None or not all(sampler.rules_out(each, input_ids.shape[1]) for each in ends):
-            is_end = tokens == all_ends if len(all_ends) == 1 else (tokens == all_ends).any(1, keepdim=True)
-            ended = is_end if ended is None else ended | is_end
-            all_ended = _read_later(ended.all())
-        input_ids = torch.cat([input_ids, tokens], 1)
-        if input_ids.shape[1] >= max_length or (is_watched() and all_ended()):
-            return input_ids
-        outputs = model(**next_inputs(outputs, input_ids, tokens), return_dict=True)
-        if all_ended():
-            return input_ids
+        if is_chained:
+            sampler.draw()
+            decoder.sample(sampler)
+        else:
+            scores = logits.to(torch.float32, copy=True) if processors else logits  # a processor may write in place
+            for processor in processors:
+                scores = processor(text.ids(), scores)
+            sampler.draw()
+            sampler.choose(scores)
+        all_ended = text.add()
+        is_last = text.steps == steps or decoder.has_hooks()
+        if is_last and (all_ended() or text.steps == steps):
+            break
+        if not (is_chained := is_chained and decoder.step_again()):
+            outputs = model(**next_inputs(outputs, text.ids()), return_dict=True)
+            logits = outputs.logits[:, -1].to(input_ids.device)
+            is_chained = not processors and next_inputs.are_plain and decoder.begin_chain()
+        if not is_last and all_ended():
+            break
+    if streamer is not None:
+        streamer.end()
+    return text.ids()
+
+
+class _Text:
+    """The sequences so far, and whether they have ended."""
+
+    def __init__(self, prompt: Tensor, sampler: Sampler, criteria: Any, streamer: Any, steps_with_no_end: int) -> None:
+        self._ids, self._sampler, self._streamer, self._pads = prompt, sampler, streamer, _pads(criteria)
+        self._steps_with_no_end, self.steps, self._steps_in_ids = steps_with_no_end, 0, 0
+        ours = (generation.MaxLengthCriteria, generation.EosTokenCriteria)
+        self._criteria = [each for each in criteria if type(each) not in ours]
+        # Without an end token, transformers goes on with a row that a criterion has stopped.
+        self._ended = sampler.ended if self._pads or not self._criteria else torch.zeros_like(sampler.ended)
+
+    def ids(self) -> Tensor:
+        if self._steps_in_ids < self.steps:
+            self._ids = torch.cat([self._ids, self._sampler.tokens(self._steps_in_ids, self.steps)], 1)
+            self._steps_in_ids = self.steps
+        return self._ids
+
+    def add(self) -> Callable[[], bool]:
+        """For the token just chosen. Call the result once: it streams the token, and says whether all have ended."""
+        self.steps += 1
+        if self.steps % len(self._sampler.state.tokens) == 0:
+            self.ids()
+        for criterion in self._criteria:
+            self._ended.copy_(self._ended.bool() | criterion(self.ids(), None))
+        may_end = self._criteria or self.steps > self._steps_with_no_end
+        ended = _read_later(self._ended) if may_end else None
+        tokens = None if self._streamer is None else _read_later(self._sampler.tokens(self.steps - 1, self.steps)[:, 0])
+
+        def all_ended() -> bool:
+            if tokens:
+                self._streamer.put(tokens().clone())
+            return ended is not None and all(ended().tolist())
+
+        return all_ended
 
 
 class _NextInputs:
-    """The model prepares them. Unless it has its own way to, later tokens need only views of a few tensors."""
+    """The model prepares them. Unless it has its own way to, they follow from the first by the length alone."""
 
     def __init__(self, model: Any, model_kwargs: dict[str, Any]) -> None:
-        self._model, self._model_kwargs = model, model_kwargs
-        self._later: Iterator[dict[str, Any]] | None = None
-        self._names = input_names(model)
+        self._model, self._model_kwargs, self._names = model, model_kwargs, input_names(model)
+        self._inputs: dict[str, Any] = {}
+        self._length, self.are_plain = 0, False
 
-    def __call__(self, outputs: Any, input_ids: Tensor, tokens: Tensor) -> dict[str, Any]:
-        model = self._model
-        if self._later:
-            return next(self._later) | {self._names.ids: tokens, CACHE: outputs[CACHE]}
+    def __call__(self, outputs: Any, input_ids: Tensor) -> dict[str, Any]:
+        model, names = self._model, self._names
+        if self.are_plain:
+            inputs, more = self._inputs | {CACHE: outputs[CACHE]}, input_ids.shape[1] - self._length
+            if inputs.get(names.mask) is not None:
+                inputs[names.mask] = F.pad(inputs[names.mask], (0, more), value=1)
+            if inputs.get(names.positions) is not None:
+                inputs[names.positions] = inputs[names.positions] + more
+            return inputs | {names.ids: input_ids[:, -1:].clone(memory_format=torch.contiguous_format)}
         self._model_kwargs = next_model_kwargs(model, outputs, self._model_kwargs)
-        inputs = model.prepare_inputs_for_generation(input_ids, next_sequence_length=1, **self._model_kwargs)
-        if CACHE in outputs and self._is_plain(inputs, tokens):
-            self._later = self._following(inputs)
-        return inputs
+        self._inputs = model.prepare_inputs_for_generation(input_ids, next_sequence_length=1, **self._model_kwargs)
+        self._length, self.are_plain = input_ids.shape[1], CACHE in outputs and self._is_plain(input_ids.device)
+        return self._inputs
 
-    def _is_plain(self, inputs: dict[str, Any], tokens: Tensor) -> bool:
+    def _is_plain(self, device: torch.device) -> bool:
         methods = {name: getattr(getattr(self._model, name), "__func__", None) for name in _STEPS_OF_THE_LOOP}
-        tensors = {name: value for name, value in inputs.items() if isinstance(value, Tensor)}
+        tensors = {name: value for name, value in self._inputs.items() if isinstance(value, Tensor)}
         return (
             all(method is getattr(generation.GenerationMixin, name) for name, method in methods.items())
             and set(tensors) <= set(self._names)
-            and all(tensor.ndim == 2 and tensor.device == tokens.device for tensor in tensors.values())
+            and all(
+                (tensor.ndim == 2 or name == self._names.positions) and tensor.device == device
+                for name, tensor in tensors.items()
+            )
             and all(
                 isinstance(value, Tensor | bool | int | str | None) or name in (CACHE, ENCODER_OUTPUTS)
-                for name, value in inputs.items()
+                for name, value in self._inputs.items()
             )
         )
 
-    def _following(self, inputs: dict[str, Any]) -> Iterator[dict[str, Any]]:
-        names = self._names
-        while True:
-            mask, positions = inputs.get(names.mask), inputs.get(names.positions)
-            if mask is not None:
-                mask = torch.cat([mask, mask.new_ones((len(mask), STEPS_AHEAD))], 1)
-            if positions is not None:
-                positions = positions + torch.arange(1, STEPS_AHEAD + 1, device=positions.device)[:, None, None]
-            for step in range(STEPS_AHEAD):
-                inputs = inputs | ({} if positions is None else {names.positions: positions[step]})
-                if mask is not None:
-                    inputs[names.mask] = mask[:, : mask.shape[1] - STEPS_AHEAD + step + 1]
-                yield inputs
 
-
-def _end_tokens(criteria: Any) -> list[Tensor]:
-    return [each.eos_token_id for each in criteria if hasattr(each, "eos_token_id")]
+def _pads(criteria: Any) -> bool:
+    return any(hasattr(each, "eos_token_id") for each in criteria)
 
 
 def _max_length(criteria: Any) -> int:
-    return min((each.max_length for each in criteria if hasattr(each, "max_length")), default=0)
+    return min((each.max_length for each in criteria if type(each) is generation.MaxLengthCriteria), default=0)
 
 
-def _read_later(flag: Tensor) -> Callable[[], bool]:
+def _read_later(tensor: Tensor) -> Callable[[], Tensor]:
     """Reading it then waits for the work launched until now, and for no later work."""
-    if not flag.is_cuda:
-        return flag.__bool__
-    on_host, copied = flag.to("cpu", non_blocking=True), torch.cuda.Event()
-    copied.record(torch.cuda.current_stream(flag.device))
+    if not tensor.is_cuda:
+        return tensor.clone().detach
+    on_host, copied = tensor.to("cpu", non_blocking=True), torch.cuda.Event()
+    copied.record(torch.cuda.current_stream(tensor.device))
 
-    def read() -> bool:
+    def read() -> Tensor:
         copied.synchronize()
-        return bool(on_host)
+        return on_host
 
     return read

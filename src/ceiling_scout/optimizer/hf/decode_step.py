@@ -1,7 +1,9 @@
 """One token's step. The first of each `generate` goes through Dynamo's guards; the rest only replay what it ran."""
 
+import functools
 import inspect
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -9,7 +11,10 @@ from torch import Tensor
 from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.utils import ModelOutput
 
-from ceiling_scout.compat.torch import foreach_zero_, maybe_mark_dynamic
+from ceiling_scout.compat.torch import foreach_zero_, tree_map_only
+from ceiling_scout.kernels.ops.sampling.op import advance
+from ceiling_scout.optimizer.hf.any_batch import AnyBatch
+from ceiling_scout.optimizer.hf.sampling import Sampler
 from ceiling_scout.optimizer.hf.static_cache import Buffers
 from ceiling_scout.optimizer.remedy import Runnable
 from ceiling_scout.optimizer.runtime.cudagraph import (
@@ -17,9 +22,12 @@ from ceiling_scout.optimizer.runtime.cudagraph import (
     GRAPH_LOCK,
     WARMUP_CALLS,
     InferenceReplay,
+    Pool,
+    taking_turns,
     tensors_in,
     watching_for_syncs,
 )
+from ceiling_scout.optimizer.runtime.stand_ins import Shown, StandIns
 from ceiling_scout.utils.runtime import CUDA_GRAPHS
 from ceiling_scout.utils.user_code import describe_failure
 
@@ -55,12 +63,13 @@ def layout_of(inputs: dict[str, Any], names: InputNames, length: int, device: to
             layout.append((name, type(value), value[0].shape[2:], value[0].dtype, value[0].device))
         elif isinstance(value, Tensor):
             width = value.shape[-1] if name == names.source_mask else length + 1 if name == names.mask else 1
-            if value.shape[1:] != (width,) or value.device != device:
+            has_axes = name == names.positions and value.ndim == 3  # images have positions along several axes
+            if value.shape[1 + has_axes :] != (width,) or value.device != device:
                 return None
             if name == names.source_mask and width != source_length(inputs):  # it is of the encoder's own input
-                layout.append((name, value.shape, value.dtype))
+                layout.append((name, width, value.dtype))
             elif name not in (names.mask, names.source_mask) or value.dtype != torch.int64:
-                layout.append((name, value.shape[0], value.dtype))
+                layout.append((name, value.shape[:-2], value.dtype))
         elif not isinstance(value, bool | int | str | None) and name != CACHE:
             return None
         elif name not in (CACHE, names.mask, names.source_mask):
@@ -73,27 +82,32 @@ def source_length(inputs: dict[str, Any]) -> int:
     return encoded[0].shape[1] if isinstance(encoded, ModelOutput) else 0
 
 
-def with_symbolic_sizes(tensor: Tensor, *dims: int) -> Tensor:
-    """So that one trace serves them all. Dynamo always takes a size of 1 apart."""
-    for dim in dims:
-        if tensor.shape[dim] > 1:
-            maybe_mark_dynamic(tensor, dim)
-    return tensor
+class Captures:
+    """Graphs that never run at once, on one memory pool."""
+
+    def __init__(self) -> None:
+        self._pool, self._last = Pool(), None  # a pool ends with its last graph
+
+    def __call__(self, run: Runnable, args: Sequence[Any] = ()) -> InferenceReplay:
+        try:
+            self._last = replay = InferenceReplay(run, args, [isinstance(arg, Tensor) for arg in args], self._pool)
+        except RuntimeError:
+            self._pool, self._last = Pool(), None
+            raise
+        return replay
 
 
 class DecodeStep:
-    """For one batch size and capacity. If the source `is_padded`, a mask hides the end of its buffers."""
+    """For one number of rows and capacity. If the source `is_padded`, a mask hides the end of its buffers."""
 
     def __init__(
-        self, model: Any, buffers: Buffers, inputs: dict[str, Any], is_padded: bool, on_failure: Callable[[str], None]
-    ) -> None:
+        self, model: Any, buffers: Buffers, inputs: dict[str, Any], is_padded: bool, captures: Captures,
+        on_failure: Callable[[str], None],
+    ) -> None:  # fmt: skip
         self.buffers, self.is_padded, self._names, self._on_failure = buffers, is_padded, input_names(model), on_failure
         with torch.inference_mode(False):
             self._allocate(model, inputs)
-        for tensor in buffers.own:
-            with_symbolic_sizes(tensor, 0, 2)
-        for tensor in buffers.cross:
-            with_symbolic_sizes(tensor, 0, *[2] * is_padded)
+        self._captures, self._stand_ins = captures, StandIns()
         self.replay: InferenceReplay | None = None
         self._replayed_output: type | None = None  # its class, once the guards have passed in this `generate`
         self._loaded: list[Any] = []  # the encoder's states and mask that the buffers hold
@@ -101,43 +115,55 @@ class DecodeStep:
         self._graph: tuple[Runnable, Sequence[Any]] | None = None  # the last that ran, and on what
         self._repeats = 0
         self._results: list[Sequence[Any]] = []  # of each graph in this call
+        self._sampling: tuple[Sampler, InferenceReplay | None] | None = None
 
     def _allocate(self, model: Any, inputs: dict[str, Any]) -> None:
-        names, ids = self._names, inputs[self._names.ids]
+        names, ids, rows = self._names, inputs[self._names.ids], self.buffers.rows
         given = {name: value for name, value in inputs.items() if isinstance(value, Tensor)}
         source_mask, mask = given.pop(names.source_mask, None), given.pop(names.mask, None)
-        self._columns = {name: with_symbolic_sizes(value.new_zeros(value.shape), 0) for name, value in given.items()}
-        self._inputs: dict[str, Any] = dict(self._columns)
+        self._columns = {name: value.new_zeros((*value.shape[:-2], rows, 1)) for name, value in given.items()}
+        self._slots = self.buffers.position.new_zeros(rows)
+        self._mask = self._states = self._source_mask = None
         # Later versions of `generate` drop a mask that hides nothing, but ALiBi takes its length from it.
         if mask is not None or names.mask in inspect.signature(model.forward).parameters:
-            buffer = (ids.long() if mask is None else mask).new_zeros((len(ids), self.buffers.capacity))
-            self._inputs[names.mask] = with_symbolic_sizes(buffer, 0, 1)
+            self._mask = (ids.long() if mask is None else mask).new_zeros((rows, self.buffers.capacity))
         if source_length(inputs):
-            encoded, length, dims = inputs[ENCODER_OUTPUTS], self.buffers.cross_capacity, (0, *[1] * self.is_padded)
-            states = with_symbolic_sizes(encoded[0].new_zeros((len(ids), length, *encoded[0].shape[2:])), *dims)
-            self._inputs[ENCODER_OUTPUTS] = type(encoded)(last_hidden_state=states)
+            states, length = inputs[ENCODER_OUTPUTS][0], self.buffers.cross_capacity
+            self._states = states.new_zeros((rows, length, *states.shape[2:]))
             if source_mask is not None or self.is_padded:
-                shape = (len(ids), length) if self.is_padded else source_mask.shape  # type: ignore[union-attr]
-                buffer = (ids.long() if source_mask is None else source_mask).new_zeros(shape)
-                self._inputs[names.source_mask] = with_symbolic_sizes(buffer, *dims)
+                width = length if self.is_padded else source_mask.shape[1]  # type: ignore[union-attr]
+                self._source_mask = (ids.long() if source_mask is None else source_mask).new_zeros((rows, width))
 
-    def __call__(self, forward: Runnable, inputs: dict[str, Any], length: int, may_skip_guards: bool) -> Any:
-        for name, buffer in self._columns.items():
-            buffer.copy_(inputs[name])
-        if (mask := self._inputs.get(self._names.mask)) is not None:
-            _fill(mask.narrow(1, 0, length + 1), inputs.get(self._names.mask))
+    def _inputs(self, inputs: dict[str, Any], shown: Shown) -> dict[str, Any]:
+        names, source_dims = self._names, (0, *[1] * self.is_padded)
+        ours: dict[str, Any] = {name: shown(column, column.ndim - 2) for name, column in self._columns.items()}
+        ours[CACHE] = self.buffers.as_static_cache(inputs[CACHE], shown, (0, *[2] * self.is_padded))
+        if self._mask is not None:
+            ours[names.mask] = shown(self._mask, 0, 1)
+        if self._states is not None:
+            ours[ENCODER_OUTPUTS] = type(inputs[ENCODER_OUTPUTS])(last_hidden_state=shown(self._states, *source_dims))
+        if self._source_mask is not None:
+            ours[names.source_mask] = shown(self._source_mask, *source_dims)
+        return dict(sorted((inputs | ours).items()))  # Dynamo guards their order
+
+    def __call__(self, forward: AnyBatch, inputs: dict[str, Any], length: int, may_skip_guards: bool) -> Any:
+        batch, rows = self.buffers.batch, self.buffers.rows
+        for name, column in self._columns.items():
+            (column if batch == rows else column.zero_()[..., :batch, :]).copy_(inputs[name])
+        if self._mask is not None:
+            _fill(self._mask.zero_()[:batch, : length + 1], inputs.get(self._names.mask))
+            if batch < rows:
+                self._mask[batch:, length] = 1
         self.buffers.position.fill_(length)
         passed_on = {CACHE: inputs[CACHE]}
-        if ENCODER_OUTPUTS in self._inputs:
-            self._load_source(inputs)
+        if self._states is not None:
+            self._load_source(self._states, inputs)
             passed_on[ENCODER_STATES] = inputs[ENCODER_OUTPUTS][0]
         if may_skip_guards and self.replay and self._replayed_output and not CUDA_GRAPHS.is_off:
-            return self._replayed_output(logits=tensors_in(self.replay(()))[0], **passed_on)
-        if mask is not None:
-            mask[:, length + 1 :] = 0
+            return self._replayed_output(logits=tensors_in(self.replay(()))[0][:batch], **passed_on)
         entered = DECODE_STEP.set(self)
         try:
-            output = forward(**inputs | self._inputs | {CACHE: self.buffers.as_static_cache(inputs[CACHE])})
+            output = forward(functools.partial(self._inputs, inputs), self._stand_ins)
         finally:
             DECODE_STEP.reset(entered)
             results, self._results = self._results, []
@@ -145,15 +171,51 @@ class DecodeStep:
         is_one_graph = len(results) == len(made) == 1 and output.get("logits") is made[0]
         is_all = self.replay and is_one_graph and set(output) == {"logits", *passed_on}
         self._replayed_output = type(output) if is_all else None
-        for name in passed_on.keys() & output.keys():
-            output[name] = passed_on[name]
+        for name, value in list(output.items()):
+            if name in passed_on:
+                output[name] = passed_on[name]
+            elif batch < rows:
+                output[name] = tree_map_only(Tensor, lambda x: x[:batch] if x.shape[:1] == (rows,) else x, value)
         return output
 
-    def hides_padding(self, forward: Runnable, inputs: dict[str, Any], length: int) -> bool:
+    def begin_chain(self, length: int) -> bool:
+        """After a call at that length: whether `sample` and `launch` can now take turns, with no call between."""
+        if not (self.replay and self._replayed_output) or CUDA_GRAPHS.is_off:
+            return False
+        self._slots.fill_(length)
+        return True
+
+    def launch(self) -> None:
+        assert self.replay
+        with taking_turns():
+            self.replay.graph.replay()
+
+    def sample(self, sampler: Sampler, captures: Captures) -> None:
+        """Choose tokens from the logits in the graph's own memory, and write the next step's inputs."""
+        assert self.replay
+        if not self._sampling or self._sampling[0] is not sampler:
+            self._sampling = sampler, None
+        elif not self._sampling[1]:
+            with GRAPH_LOCK, suppress(RuntimeError):
+                if len(set(GENERATING)) <= 1:
+                    self._sampling = sampler, captures(functools.partial(self._sample, self.replay, sampler))
+        if graph := self._sampling[1]:
+            with taking_turns():
+                graph.graph.replay()
+        else:
+            self._sample(self.replay, sampler)
+
+    def _sample(self, replay: InferenceReplay, sampler: Sampler) -> tuple[()]:
+        sampler.choose(tensors_in(replay.outputs)[0][:, -1])
+        ids, positions = self._columns[self._names.ids], self._columns.get(self._names.positions)
+        advance(sampler.state, self._slots, ids, positions, self._mask, self.buffers.position)
+        return ()
+
+    def hides_padding(self, forward: AnyBatch, inputs: dict[str, Any], length: int) -> bool:
         """Whether this model applies its mask to cross-attention: other values in the padding must change nothing."""
         before, start = self(forward, inputs, length, False).logits, source_length(inputs)
         padding = [values[:, :, start:] for values in self.buffers.cross[1::2]]
-        padding.append(self._inputs[ENCODER_OUTPUTS][0][:, start:])
+        padding += [] if self._states is None else [self._states[:, start:]]
         for each in padding:
             each.fill_(100)
         after = self(forward, inputs, length, False).logits
@@ -168,7 +230,7 @@ class DecodeStep:
         """A graph is captured once it has run on the very same tensors a few times, with no other graph between."""
         same = self._graph is not None and self._graph[0] is run and all(map(_is_same, self._graph[1], args))
         if not same or (self.replay and self.replay.is_stale(args)):
-            self._graph, self._repeats, self.replay = (run, args), 0, None
+            self._graph, self._repeats, self.replay, self._sampling = (run, args), 0, None, None
         results = None
         if self._can_capture and not self.replay:
             with GRAPH_LOCK:
@@ -190,7 +252,7 @@ class DecodeStep:
             return results
         if self._repeats > WARMUP_CALLS:
             try:
-                self.replay = InferenceReplay(run, args, [isinstance(arg, Tensor) for arg in args], None)
+                self.replay = self._captures(run, args)
             except RuntimeError as error:
                 self._give_up(f"its capture failed with {describe_failure(error)}")
         return None
@@ -199,13 +261,15 @@ class DecodeStep:
         self._can_capture = False
         self._on_failure(reason)
 
-    def _load_source(self, inputs: dict[str, Any]) -> None:
+    def _load_source(self, buffer: Tensor, inputs: dict[str, Any]) -> None:
         states, mask = inputs[ENCODER_OUTPUTS][0], inputs.get(self._names.source_mask)
         if self._loaded and self._loaded[0] is states and self._loaded[1] is mask:
             return
-        self._inputs[ENCODER_OUTPUTS][0].zero_()[:, : states.shape[1]] = states
-        if (buffer := self._inputs.get(self._names.source_mask)) is not None:
-            _fill(buffer.zero_()[:, : states.shape[1]] if self.is_padded else buffer, mask)
+        batch, length = states.shape[:2]
+        buffer.zero_()[:batch, :length] = states
+        if self._source_mask is not None:
+            _fill(self._source_mask.zero_()[:batch, : length if self.is_padded else None], mask)
+            self._source_mask[batch:, 0] = 1
         self._loaded = [states, mask]
 
 

@@ -7,20 +7,26 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.utils.hooks import RemovableHandle
-from transformers.utils import ModelOutput
 
 from ceiling_scout.compat.modules import forward_hook_tables
 from ceiling_scout.compat.torch import has_any_global_hook
 from ceiling_scout.compat.transformers import attention_implementation, is_output_capturing_hook
 from ceiling_scout.optimizer.hf import decode_step, static_cache
-from ceiling_scout.optimizer.hf.decode_step import CACHE, ENCODER_OUTPUTS, DecodeStep, input_names, source_length
-from ceiling_scout.optimizer.hf.static_cache import Arena, Buffers, capacity_for
+from ceiling_scout.optimizer.hf.any_batch import AnyBatch
+from ceiling_scout.optimizer.hf.decode_step import CACHE, Captures, DecodeStep, input_names, source_length
+from ceiling_scout.optimizer.hf.prefill import Prefill
+from ceiling_scout.optimizer.hf.sampling import Rules, Sampler
+from ceiling_scout.optimizer.hf.static_cache import Arena, Buffers, capacity_for, rows_for
 from ceiling_scout.optimizer.hooks import is_users_hook
+from ceiling_scout.optimizer.install import calls_its_plan_directly, reason_not_to_trace
 from ceiling_scout.optimizer.remedy import Runnable
 from ceiling_scout.optimizer.runtime.notices import Notices
+from ceiling_scout.utils.runtime import CUDA_GRAPHS
 
 MAX_STEPS = 32  # that are kept, each with a CUDA graph
+MAX_SAMPLERS = 8
 MAX_TOKENS_AHEAD = 256  # that new buffers have room for: most texts end long before their limit
 _ATTENTIONS = ("sdpa", "eager")  # these take a mask over the whole cache
 
@@ -32,32 +38,40 @@ class _Call:
     cache: Any  # guidance runs a second one, which stays as it is
     max_length: int
     runs_foreign_code: bool  # between tokens, which might change the model
+    keeps_cache: bool  # somebody reads it after the loop
     thread: int
     step: DecodeStep | None = None
     layout: Hashable = None
     is_given_up: bool = False
+    length: int = 0  # of the cache, with the steps that it has not yet been shown
 
 
 class Decoder:
-    def __init__(self, model: Any, notices: Notices) -> None:
+    def __init__(self, model: Any, forward: Runnable, notices: Notices) -> None:
+        """`forward` is the model's, through the other remedies."""
         self.model, self._notices, self._names = model, notices, input_names(model)
         self.steps: dict[tuple[Hashable, int], DecodeStep] = {}  # by kind and capacity, the latest last
         self.steps_taken = 0
+        self._forward, self._prefill, self._traced_step = forward, Prefill(model, forward), AnyBatch(forward)
+        self._samplers: dict[Hashable, Sampler] = {}  # the latest last
+        self._captures = Captures(), Captures()  # sampling reads logits that lie in the steps' pool
         self._arena, self._in_use = Arena(), threading.Lock()
         self._call: _Call | None = None
         self._stream: Any = None
         self._hooks_seen, self._has_hooks, self._has_inner_user_hooks = -1, False, False
+        self.is_training = False  # any module, when they were last looked through
         self._hides_padding: bool | None = None  # in cross-attention, once that has been tried
 
     @contextmanager
-    def serving(self, cache: Any, max_length: int, runs_foreign_code: bool, keeps_cache: bool) -> Iterator[None]:
+    def serving(self, cache: Any, max_length: int, runs_foreign_code: bool, keeps_cache: bool) -> Iterator[bool]:
+        """Yields whether it does."""
         if not self._in_use.acquire(blocking=False):  # there is one set of buffers
             self._step_aside("another call is under way on the same model")
-            yield
+            yield False
             return
-        self._call = call = _Call(cache, max_length, runs_foreign_code, threading.get_ident())
+        self._call = call = _Call(cache, max_length, runs_foreign_code, keeps_cache, threading.get_ident())
         try:
-            yield
+            yield True
         finally:
             try:
                 self._call, used = None, call.step
@@ -71,9 +85,11 @@ class Decoder:
         """Every new hook takes a number, so the modules are seldom looked through."""
         if look_again or self._hooks_seen != RemovableHandle.next_id:
             self._hooks_seen = RemovableHandle.next_id
+            modules = list(self.model.modules())
+            self.is_training = any(module.training for module in modules)
             hooks = [
                 (module, hook)
-                for module in self.model.modules()
+                for module in modules
                 for table in forward_hook_tables(module)
                 for hook in table.values()
                 if not is_output_capturing_hook(hook)
@@ -82,28 +98,75 @@ class Decoder:
             self._has_hooks = bool(hooks) or has_any_global_hook()
         return self._has_hooks
 
-    def forward(self, forward: Runnable, *args: Any, **inputs: Any) -> Any:
-        call = self._call
+    def encode(self, **inputs: Any) -> Any:
+        if reason_not_to_trace() or torch.is_grad_enabled() or self.has_hooks(look_again=True):
+            return self.model.get_encoder()(**inputs)
+        return self._prefill.encode(inputs)
+
+    def forward(self, *args: Any, **inputs: Any) -> Any:
+        call, forward = self._call, self._forward
         if call is None or args or call.thread != threading.get_ident() or inputs.get(CACHE) is not call.cache:
             return forward(*args, **inputs)
         has_hooks, length = self.has_hooks(), call.cache.get_seq_length() if call.cache is not None else 0
+        if not length and not has_hooks and static_cache.is_dynamic(call.cache):
+            return self._first_call(call, inputs)
         step = self._step_for(call, inputs, length) if length and not call.is_given_up else None
         if step and step.is_padded and self._hides_padding is None:
-            self._hides_padding = step.hides_padding(forward, inputs, length)
+            self._hides_padding = step.hides_padding(self._traced_step, inputs, length)
             if not self._hides_padding:
                 self._leave_step(call, True)
                 step = self._step_for(call, inputs, length)
         if step is None:
             if call.step:
                 call.step.reset()
-            return forward(**self._with_symbolic_source(inputs))
-        output = step(forward, inputs, length, not (has_hooks or call.runs_foreign_code))
+            return forward(**inputs)
+        output = step(self._traced_step, inputs, length, not (has_hooks or call.runs_foreign_code))
         step.buffers.show(call.cache, length + 1)
-        self.steps_taken += 1
+        call.length, self.steps_taken = length + 1, self.steps_taken + 1
         return output
 
+    def sampler_for(self, rules: Rules, logits: Tensor) -> Sampler:
+        rows = rows_for(len(logits))
+        kind = Sampler.kind_of(rules, rows, logits)
+        self._samplers[kind] = self._samplers.pop(kind, None) or Sampler(rules, rows, logits)
+        if len(self._samplers) > MAX_SAMPLERS:
+            del self._samplers[next(iter(self._samplers))]
+        self._wait_for_last_call(logits.device)
+        return self._samplers[kind]
+
+    def begin_chain(self) -> bool:
+        """Just after a step: whether `sample` and `step_again` can go on from it, with no call of the model."""
+        call = self._call
+        assert call
+        is_unseen = not (call.runs_foreign_code or self.has_hooks()) and calls_its_plan_directly(self.model)
+        return is_unseen and call.step is not None and call.step.begin_chain(call.length - 1)
+
+    def sample(self, sampler: Sampler) -> None:
+        assert self._call and self._call.step
+        self._call.step.sample(sampler, self._captures[1])
+
+    def step_again(self) -> bool:
+        """False if the chain ends here, and the model must be called."""
+        call = self._call
+        assert call and call.step
+        if call.length >= call.step.buffers.capacity or self.has_hooks() or CUDA_GRAPHS.is_off:
+            call.step.buffers.show(call.cache, call.length)
+            return False
+        call.step.launch()
+        call.length, self.steps_taken = call.length + 1, self.steps_taken + 1
+        return True
+
     def release(self) -> None:
-        self.steps, self._arena = {}, Arena()
+        self.steps, self._samplers, self._arena, self._captures = {}, {}, Arena(), (Captures(), Captures())
+
+    def _first_call(self, call: _Call, inputs: dict[str, Any]) -> Any:
+        try:
+            return self._prefill(inputs, not call.keeps_cache)
+        except torch.OutOfMemoryError:
+            if not self.steps or any(static_cache.layers_of(call.cache)):
+                raise
+        self.release()  # what earlier calls have left
+        return self._prefill(inputs, not call.keeps_cache)
 
     def _step_for(self, call: _Call, inputs: dict[str, Any], length: int) -> DecodeStep | None:
         cache, step = call.cache, call.step
@@ -156,11 +219,11 @@ class Decoder:
     def _new_step(self, cache: Any, inputs: dict[str, Any], capacity: int, cross: int, is_padded: bool) -> DecodeStep:
         shapes, likes = static_cache.buffer_shapes(cache, capacity, cross), static_cache.tensors_of(cache)
         if not self._arena.holds(shapes, likes):
-            self.steps.clear()
+            self.steps, self._captures = {}, (Captures(), Captures())
             self._arena.grow(shapes, likes)
         notices = self._notices
         return DecodeStep(
-            self.model, Buffers(cache, self._arena.tensors(shapes)), inputs, is_padded,
+            self.model, Buffers(cache, self._arena.tensors(shapes)), inputs, is_padded, self._captures[0],
             lambda reason: notices.step_aside("generate() launches each token's kernels", reason),
         )  # fmt: skip
 
@@ -187,14 +250,6 @@ class Decoder:
         if mask is None:
             return self.model.main_input_name == "input_ids"
         return mask.shape[1] == source_length(inputs) and bool(mask.any(1).all())
-
-    def _with_symbolic_source(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        encoded = inputs.get(ENCODER_OUTPUTS)
-        if not isinstance(encoded, ModelOutput) or "last_hidden_state" not in encoded or torch.is_grad_enabled():
-            return inputs
-        dims = (0, 1) if self.model.main_input_name == "input_ids" else (0,)
-        states = decode_step.with_symbolic_sizes(encoded["last_hidden_state"].detach(), *dims)
-        return inputs | {ENCODER_OUTPUTS: type(encoded)(**dict(encoded) | {"last_hidden_state": states})}
 
     def _takes_a_static_cache(self, inputs: dict[str, Any]) -> bool:
         config = self.model.config

@@ -13,7 +13,7 @@ from typing import Any
 
 from transformers.generation import GenerationMixin, PrefixConstrainedLogitsProcessor
 
-from ceiling_scout.compat.transformers import SAMPLE_LOOP, LoopPatch
+from ceiling_scout.compat.transformers import ENCODING, SAMPLE_LOOP, LoopPatch, is_users_cache
 from ceiling_scout.optimizer.hf.decode_loop import can_decode, decode
 from ceiling_scout.optimizer.hf.decode_step import CACHE, GENERATING
 from ceiling_scout.optimizer.hf.decoder import Decoder
@@ -39,23 +39,50 @@ def decoding_with(decoder: Decoder) -> Iterator[None]:
                 _loops.remove()
 
 
-def _in_place_of(loop: Runnable, name: str) -> Runnable:
-    has_lean_form = name == SAMPLE_LOOP and loop.__module__ == GenerationMixin.__module__
+def _in_place_of(method: Runnable, name: str) -> Runnable:
+    return functools.wraps(method)(_planned_encoding(method) if name == ENCODING else _planned_loop(method, name))
 
-    @functools.wraps(loop)
+
+def _planned_loop(loop: Runnable, name: str) -> Runnable:
+    is_stock = loop.__module__ == GenerationMixin.__module__
+
     def planned_loop(model: Any, *args: Any, **options: Any) -> Any:
         with _counted():
             if (decoder := _decoders.get(id(model))) is None or len(args) != 1:
                 return loop(model, *args, **options)
-            is_watched = decoder.has_hooks(look_again=True) or any(module.training for module in model.modules())
-            is_lean = has_lean_form and not is_watched and can_decode(model, args[0], options)
-            max_length = options["stopping_criteria"].max_length or 0
-            with decoder.serving(options.get(CACHE), max_length, _has_foreign_code(options), keeps_cache=not is_lean):
-                return (
-                    decode(model, args[0], decoder.has_hooks, **options) if is_lean else loop(model, *args, **options)
-                )
+            is_watched = decoder.has_hooks(look_again=True) or decoder.is_training or not is_stock
+            cache, max_length = options.get(CACHE), options["stopping_criteria"].max_length or 0
+            keeps_cache = is_watched or is_users_cache(cache) or options["generation_config"].return_dict_in_generate
+            with decoder.serving(cache, max_length, _has_foreign_code(options), keeps_cache) as is_served:
+                if is_served and name == SAMPLE_LOOP and not is_watched and can_decode(model, args[0], options):
+                    return decode(decoder, args[0], **options)
+                return loop(model, *args, **options)
 
     return planned_loop
+
+
+def _planned_encoding(encoding: Runnable) -> Runnable:
+    def planned_encoding(model: Any, *args: Any, **options: Any) -> Any:
+        with _counted():
+            decoder = None if hasattr(model, "hf_device_map") else _decoders.get(id(model))
+            return encoding(_WithPlannedEncoder(decoder) if decoder else model, *args, **options)
+
+    return planned_encoding
+
+
+class _WithPlannedEncoder:
+    """The model, but for its encoder. `generate` calls that directly, which would pass the plan by."""
+
+    def __init__(self, decoder: Decoder) -> None:
+        self._planned = decoder
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._planned.model, name)
+
+    def get_encoder(self) -> Runnable:
+        encoder: Any = functools.partial(self._planned.encode)
+        encoder.forward = self._planned.model.get_encoder().forward  # for its signature
+        return encoder
 
 
 _loops = LoopPatch(_in_place_of)

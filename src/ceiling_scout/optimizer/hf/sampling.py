@@ -1,85 +1,142 @@
-"""From logits to tokens as transformers chooses them, with the same random numbers, in few launches and no sync."""
+"""transformers' logits processors and end tokens, as settings of our sampling kernels."""
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from transformers import generation
 
 from ceiling_scout.compat.torch import assert_async
-from ceiling_scout.kernels.ops.top_p.op import top_p_sample
+from ceiling_scout.kernels.ops.sampling import op
 
-# Those that only hide some tokens: which, and whether they do at a given length.
-_HIDING: dict[type, tuple[str, Callable[[Any, int], bool]]] = {
-    generation.MinLengthLogitsProcessor: ("eos_token_id", lambda each, length: length < each.min_length),
+_FOR_GOOD = 2**31 - 1
+# Those that only hide some tokens: which, and for how many steps from a given length. None if that is no one span.
+_HIDING: dict[type, tuple[str, Callable[[Any, int], int | None]]] = {
+    generation.MinLengthLogitsProcessor: ("eos_token_id", lambda each, length: each.min_length - length),
     generation.MinNewTokensLengthLogitsProcessor: (
         "eos_token_id",
-        lambda each, length: length - each.prompt_length_to_skip < each.min_new_tokens,
+        lambda each, length: each.min_new_tokens + each.prompt_length_to_skip - length,
     ),
-    generation.SuppressTokensLogitsProcessor: ("suppress_tokens", lambda each, length: True),
+    generation.SuppressTokensLogitsProcessor: ("suppress_tokens", lambda each, length: _FOR_GOOD),
     generation.SuppressTokensAtBeginLogitsProcessor: (
         "begin_suppress_tokens",
-        lambda each, length: length == each.begin_index,
+        lambda each, length: int(each.begin_index == length) if each.begin_index <= length else None,
     ),
 }
-_KEEPING_HIDDEN = (generation.TemperatureLogitsWarper, generation.RepetitionPenaltyLogitsProcessor)
-_FILTERS = (generation.TopKLogitsWarper, generation.TopPLogitsWarper, generation.MinPLogitsWarper)
+# In the order in which the kernels apply them, each with the attribute that sets it.
+_PENALTY = {generation.RepetitionPenaltyLogitsProcessor: "penalty"}
+_WARPERS = {
+    generation.TemperatureLogitsWarper: "temperature",
+    generation.TopKLogitsWarper: "top_k",
+    generation.TopPLogitsWarper: "top_p",
+    generation.MinPLogitsWarper: "min_p",
+}
+
+
+class Rules(NamedTuple):
+    """What the kernels do in one call of `generate`."""
+
+    samples: bool
+    ends: tuple[int, ...]
+    pad: int
+    hidden: tuple[tuple[int, tuple[int, ...]], ...]  # a number of steps, and the tokens that are hidden in them
+    penalty: float = 1.0
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+
+    def steps_with_no_end(self) -> int:
+        spans = (max((steps for steps, tokens in self.hidden if end in tokens), default=0) for end in self.ends)
+        return min(spans, default=_FOR_GOOD)
+
+
+def split_processors(
+    processors: Sequence[Any], samples: bool, ends: list[Tensor], pad: int, length: int
+) -> tuple[list[Any], Rules]:
+    """Those that must run as they are, and the rules that stand for all that follow them."""
+    rest, settings, hidden = list(processors), dict[str, Any](), []
+
+    def take(settable: dict[Any, str]) -> None:
+        for kind, name in reversed(settable.items()):
+            if rest and type(rest[-1]) is kind and _is_plain(rest[-1]):
+                settings[name] = getattr(rest.pop(), name)
+
+    take(_WARPERS if samples else {})
+    while rest and type(rest[-1]) in _HIDING:
+        name, span = _HIDING[type(rest[-1])]
+        if (steps := span(rest[-1], length)) is None:
+            break
+        hidden.append((min(max(steps, 0), _FOR_GOOD), _listed([getattr(rest.pop(), name)])))
+    take(_PENALTY)
+    return rest, Rules(samples, _listed(ends), pad, tuple(hidden), **settings)
+
+
+def _is_plain(processor: Any) -> bool:
+    usual = {"filter_value": -math.inf, "min_tokens_to_keep": 1, "prompt_ignore_length": None}
+    return all(getattr(processor, name, value) == value for name, value in usual.items())
+
+
+def _listed(tensors: list[Tensor]) -> tuple[int, ...]:
+    return tuple(int(token) for each in tensors for token in each.flatten().tolist())
 
 
 class Sampler:
-    """For one call of `generate`."""
+    """The kernels' state, at fixed addresses. It serves one call after another whose `kind` is the same."""
 
-    def __init__(self, processors: Sequence[Any], do_sample: bool) -> None:
-        self._do_sample, self._top_p, processors = do_sample, None, list(processors)
-        self._keeps_hidden = all(map(_keeps_hidden, processors))
-        self._hiding = [each for each in processors if type(each) in _HIDING]
-        last: Any = processors[-1] if processors else None
-        if do_sample and self._keeps_hidden and type(last) is generation.TopPLogitsWarper:
-            self._top_p = processors.pop().top_p if last.min_tokens_to_keep == 1 else None
-        self._stages = [
-            (hides, list(stage)) for hides, stage in itertools.groupby(processors, lambda each: type(each) in _HIDING)
-        ]
-        self._masks: dict[tuple[int, ...], tuple[Tensor, list[Tensor]]] = {}
+    def __init__(self, rules: Rules, rows: int, logits: Tensor) -> None:
+        self.kind, self._top_k = self.kind_of(rules, rows, logits), rules.top_k
+        with torch.inference_mode(False):
+            self.state = op.new_state(
+                rows, logits.shape[-1], logits.device, samples=rules.samples, penalizes=rules.penalty != 1
+            )
+        self._rules: Rules | None = None
+        self._noise: Tensor | None = None
 
-    def __call__(self, input_ids: Tensor, logits: Tensor) -> Tensor:
-        """Returns a column."""
-        scores, is_widened = logits.to(input_ids.device), False
-        for hides, stage in self._stages:
-            if not hides:
-                # A copy, since a processor may write in place.
-                scores, is_widened = scores if is_widened else scores.to(torch.float32, copy=True), True
-                for processor in stage:
-                    scores = processor(input_ids, scores)
-            elif hidden := _hidden_tokens(stage, input_ids.shape[1]):
-                scores = torch.where(self._mask(hidden, scores), -math.inf, scores)
-        if not self._do_sample:
-            return scores.argmax(-1, keepdim=True)
-        probs = (scores if is_widened else scores.float()).softmax(-1)
-        if self._top_p is None:
-            return torch.multinomial(probs, 1)
-        assert_async(probs[:, 0].sum() >= 0, "probability tensor contains either `inf`, `nan` or element < 0")
-        return top_p_sample(probs, torch.empty_like(probs).exponential_(), self._top_p)
+    @staticmethod
+    def kind_of(rules: Rules, rows: int, logits: Tensor) -> tuple[object, ...]:
+        return rows, logits.shape[-1], logits.device, rules.samples, rules.penalty != 1, rules.top_k
 
-    def rules_out(self, tokens: Tensor, length: int) -> bool:
-        """Whether this very tensor's tokens cannot follow `length` others."""
-        return self._keeps_hidden and any(each is tokens for each in _hidden_tokens(self._hiding, length))
+    def begin(self, rules: Rules, input_ids: Tensor) -> None:
+        state, batch = self.state, len(input_ids)
+        if rules != self._rules:
+            self._rules = None
+            self._load(rules)
+            self._rules = rules
+        state.steps.zero_()
+        self.ended = state.ended[:batch].zero_()
+        if batch < len(state.ended):
+            state.ended[batch:] = 1
+        if state.seen is not None:
+            state.seen.zero_().scatter_(1, input_ids.long(), 1)
+        if state.noise is not None:
+            self._noise = state.noise[:batch]
+            state.is_valid.fill_(1)
 
-    def _mask(self, hidden: list[Tensor], scores: Tensor) -> Tensor:
-        if (key := tuple(map(id, hidden))) not in self._masks:
-            vocab = torch.arange(scores.shape[1], device=scores.device)
-            tokens = torch.cat([each.flatten().to(vocab) for each in hidden])
-            self._masks[key] = torch.isin(vocab, tokens), hidden  # held, so that their ids stay theirs
-        return self._masks[key][0]
+    def draw(self) -> None:
+        """What `torch.multinomial` would. How much that is depends on the real batch, so no graph holds this."""
+        if self._noise is not None:
+            self._noise.exponential_()
 
+    def choose(self, logits: Tensor) -> None:
+        op.sample(logits, self.state, self._top_k)
+        if self._noise is not None:
+            assert_async(self.state.is_valid, "probability tensor contains either `inf`, `nan` or element < 0")
 
-def _hidden_tokens(processors: list[Any], length: int) -> list[Tensor]:
-    rules = ((each, *_HIDING[type(each)]) for each in processors)
-    return [getattr(each, name) for each, name, acts in rules if acts(each, length)]
+    def tokens(self, start: int, stop: int) -> Tensor:
+        """A view of those steps' tokens, a row for each sequence. It must not wrap around the history."""
+        first = start % len(self.state.tokens)
+        return self.state.tokens[first : first + stop - start, : len(self.ended)].T
 
-
-def _keeps_hidden(processor: Any) -> bool:
-    is_filter = type(processor) in _FILTERS and processor.filter_value == -math.inf
-    return is_filter or type(processor) in (*_HIDING, *_KEEPING_HIDDEN)
+    def _load(self, rules: Rules) -> None:
+        state, vocab = self.state, len(self.state.is_end)
+        hidden_until, is_end = (torch.zeros_like(each, device="cpu") for each in (state.hidden_until, state.is_end))
+        for steps, tokens in sorted(rules.hidden):
+            hidden_until[[token for token in tokens if 0 <= token < vocab]] = steps
+        is_end[[token for token in rules.ends if 0 <= token < vocab]] = 1
+        state.settings.copy_(op.settings_of(rules.penalty, rules.temperature, rules.top_p, rules.min_p))
+        state.hidden_until.copy_(hidden_until)
+        state.is_end.copy_(is_end)
+        state.pad.fill_(rules.pad)

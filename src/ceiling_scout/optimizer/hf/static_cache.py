@@ -24,6 +24,7 @@ from transformers.cache_utils import (
 
 from ceiling_scout.compat.torch import foreach_copy_, foreach_zero_
 from ceiling_scout.kernels.runtime.device import next_power_of_two
+from ceiling_scout.optimizer.runtime.stand_ins import Shown
 
 MIN_CAPACITY = 256
 MAX_IDLE_CALLS = 16  # in a row that need under a quarter of the memory, which is then given back
@@ -35,6 +36,18 @@ def capacity_for(length: int) -> int:
     """256, 512, 768, 1024, 1536, 2048, 3072..."""
     unit = max(MIN_CAPACITY, next_power_of_two(length) // 4)
     return -(-length // unit) * unit
+
+
+def rows_for(batch: int) -> int:
+    """1, 2, 4, 8, 16, 24, 32, 48, 64, 96..."""
+    unit = min(next_power_of_two(batch), max(8, next_power_of_two(batch) // 4))
+    return -(-batch // unit) * unit
+
+
+def is_dynamic(cache: Any) -> bool:
+    own = cache.self_attention_cache if type(cache) is EncoderDecoderCache else cache
+    kinds = (DynamicLayer, DynamicSlidingWindowLayer)
+    return type(own) is DynamicCache and not own.offloading and all(type(layer) in kinds for layer in own.layers)
 
 
 def can_back(cache: Any) -> bool:
@@ -71,13 +84,15 @@ def tensors_of(cache: Any) -> list[Tensor]:
 
 
 def layout_of(cache: Any) -> tuple[tuple[object, ...], ...]:
-    return tuple((*each.shape[:2], each.shape[3], each.dtype, each.device) for each in tensors_of(cache))
+    tensors = tensors_of(cache)
+    rows = rows_for(tensors[0].shape[0])
+    return tuple((rows, each.shape[1], each.shape[3], each.dtype, each.device) for each in tensors)
 
 
 def buffer_shapes(cache: Any, capacity: int, cross_capacity: int) -> list[Shape]:
     own = 2 * len(layers_of(cache)[0])
     lengths = ((each, capacity if index < own else cross_capacity) for index, each in enumerate(tensors_of(cache)))
-    return [(*each.shape[:2], length, each.shape[3]) for each, length in lengths]
+    return [(rows_for(len(each)), each.shape[1], length, each.shape[3]) for each, length in lengths]
 
 
 class Arena:
@@ -114,7 +129,7 @@ class Arena:
 
 
 class Buffers:
-    """Cross-attention's keys and values are copied in once, and padded with zeros."""
+    """Cross-attention's keys and values are copied in once, and padded with zeros. Rows past the batch are filler."""
 
     def __init__(self, cache: Any, tensors: list[Tensor]) -> None:
         own = 2 * len(layers_of(cache)[0])
@@ -123,6 +138,7 @@ class Buffers:
         with torch.inference_mode(False):
             self.position = torch.zeros(1, dtype=torch.int64, device=tensors[0].device)
         self._views: list[Tensor] = []
+        self.rows = self.batch = len(tensors[0])
 
     def are_behind(self, cache: Any) -> bool:
         """Whether the cache is still as the last step left it."""
@@ -133,8 +149,9 @@ class Buffers:
         if not self._views:
             foreach_zero_(self.tensors)  # a mask does not hide a NaN that an earlier sequence left
         length, held = cache.get_seq_length(), tensors_of(cache)
+        self.batch = len(held[0])
         places = [
-            buffer.narrow(2, length - tensor.shape[2] if index < len(self.own) else 0, tensor.shape[2])
+            self._real_rows(buffer).narrow(2, length - tensor.shape[2] if index < len(self.own) else 0, tensor.shape[2])
             for index, (buffer, tensor) in enumerate(zip(self.tensors, held, strict=True))
         ]
         foreach_copy_(places, held)
@@ -142,19 +159,22 @@ class Buffers:
         for index, layer in enumerate(itertools.chain(*layers_of(cache))):
             layer.keys, layer.values = places[2 * index : 2 * index + 2]
 
-    def as_static_cache(self, cache: Any) -> Any:
-        pairs = zip(self.own[::2], self.own[1::2], layers_of(cache)[0], strict=True)
+    def as_static_cache(self, cache: Any, shown: Shown, cross_dims: Sequence[int]) -> Any:
+        own = [shown(each, 0, 2, is_large=True) for each in self.own]
+        pairs = zip(own[::2], own[1::2], layers_of(cache)[0], strict=True)
         static = _Static([_Layer(keys, values, self.position, layer.is_sliding) for keys, values, layer in pairs])
         if not self.cross:
             return static
         cross = Cache(layers=[DynamicLayer() for _ in self.cross[::2]])
         for layer, keys, values in zip(cross.layers, self.cross[::2], self.cross[1::2], strict=True):
-            layer.keys, layer.values, layer.is_initialized = keys, values, True
+            layer.keys, layer.values = (shown(each, *cross_dims, is_large=True) for each in (keys, values))
+            layer.is_initialized = True
         return EncoderDecoderCache(static, cross)
 
     def show(self, cache: Any, length: int) -> None:
         views: list[Tensor] = []
-        for layer, keys, values in zip(layers_of(cache)[0], self.own[::2], self.own[1::2], strict=True):
+        own = list(map(self._real_rows, self.own))
+        for layer, keys, values in zip(layers_of(cache)[0], own[::2], own[1::2], strict=True):
             count = length
             if layer.is_sliding:
                 layer.cumulative_length, count = length, min(length, layer.sliding_window - 1)
@@ -167,6 +187,9 @@ class Buffers:
         for layer in () if cache is None else itertools.chain(*layers_of(cache)):
             layer.keys, layer.values = layer.keys.clone(), layer.values.clone()
         self._views = []
+
+    def _real_rows(self, buffer: Tensor) -> Tensor:
+        return buffer if self.batch == self.rows else buffer[: self.batch]
 
 
 class _Layer(StaticLayer):

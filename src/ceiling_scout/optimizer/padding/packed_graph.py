@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -27,6 +28,8 @@ from ceiling_scout.optimizer.padding.shifted_loss import unshift_losses
 from ceiling_scout.optimizer.padding.subgraphs import Part, Size, with_ancestors
 
 Bands = tuple[Band, ...]  # one for each distinct mask
+# Set by a caller that reads each row's last position and masks the padding of all else, as `generate` does.
+PADDING_IS_UNREAD = ContextVar("padding_is_unread", default=False)
 
 
 class Batch(NamedTuple):
@@ -41,6 +44,10 @@ class Batch(NamedTuple):
     @property
     def padding(self) -> float:
         return 1 - len(self.positions) / (self.shape[0] * self.shape[1])
+
+    @property
+    def is_padded_on_the_right(self) -> bool:
+        return np.count_nonzero((self.positions + 1) % self.shape[1] == 0) < self.shape[0]
 
 
 class PackedGraph:
@@ -129,6 +136,8 @@ class PackedGraph:
             axes = self._cut.core[node].axes
             values[node] = packing.unpack(packed[node], axes, fill, self._orders[node]) if axes else packed[node]
         outputs = list(self._epilogue(values))
+        if PADDING_IS_UNREAD.get() and not batch.is_padded_on_the_right:
+            return self._with_zero_padding(outputs, packed, packing)
         returned = [self._returned(each, packed[each.source], packing) for each in self._exits.returned]
         if self.returns_padding and batch.padding:
             args = [values[node] for node in self._padded.inputs]
@@ -141,6 +150,16 @@ class PackedGraph:
             )
         for each, tensor in zip(self._exits.returned, tensors, strict=True):
             outputs[each.place] = tensor
+        return tuple(outputs)
+
+    def _with_zero_padding(self, outputs: list[Any], packed: dict[Node, Tensor], packing: Packing) -> tuple[Any, ...]:
+        """A KV cache has many tensors alike, which are unpacked together."""
+        groups: dict[tuple[Any, ...], list[Returned]] = {}
+        for each in self._exits.returned:
+            groups.setdefault((each.axes, packed[each.source].shape, packed[each.source].dtype), []).append(each)
+        for (axes, *_), group in groups.items():
+            for each, tensor in zip(group, packing.unpack_all([packed[e.source] for e in group], axes), strict=True):
+                outputs[each.place] = tensor if each.index is ... else tensor[each.index]
         return tuple(outputs)
 
     def _returned(self, returned: Returned, packed: Tensor, packing: Packing) -> LazyOutput:

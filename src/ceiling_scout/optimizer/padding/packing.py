@@ -84,6 +84,15 @@ class Packing:
         result = _from_grid(whole.unflatten(0, self.shape), axes)
         return result.permute(*order).contiguous().permute(*map(order.index, range(len(order))))
 
+    def unpack_all(self, packed: list[Tensor], axes: Axes) -> Sequence[Tensor]:
+        """With zeros for padding, in whatever layout takes the fewest copies."""
+        if self.shape == (1, self.count):
+            return [each.narrow(axes.length, 0, self.count) for each in packed]
+        stacked = torch.stack(packed)
+        axes = axes._replace(batch=None if axes.batch is None else axes.batch + 1, length=axes.length + 1)
+        order = [*axes.dims, *(dim for dim in range(stacked.ndim) if dim not in axes.dims)]
+        return self.unpack(stacked, axes, 0, order).unbind()
+
     def padded_shape(self, packed: Tensor, axes: Axes) -> list[int]:
         batch, length = self.shape
         sizes = {axes.batch: batch, axes.length: batch * length if axes.flat else length}

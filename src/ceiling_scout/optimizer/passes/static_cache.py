@@ -34,12 +34,14 @@ class StaticCache(Remedy):
         from ceiling_scout.optimizer.hf.decoder import Decoder  # these import transformers
         from ceiling_scout.optimizer.hf.generate import decoding_with
 
-        self.decoder = self.decoder or Decoder(self.model, self.notices)
+        self.decoder = self.decoder or Decoder(self.model, self._forward, self.notices)
         return decoding_with(self.decoder)
 
     def wrap(self, forward: Runnable) -> Runnable:
+        self._forward = forward
+
         def decoding_forward(*args: Any, **inputs: Any) -> Any:
-            return self.decoder.forward(forward, *args, **inputs) if self.decoder else forward(*args, **inputs)
+            return self.decoder.forward(*args, **inputs) if self.decoder else forward(*args, **inputs)
 
         return decoding_forward
 

@@ -13,7 +13,7 @@ from ceiling_scout.kernels.runtime.device import is_capturing
 from ceiling_scout.optimizer.fx import nodes as fx
 from ceiling_scout.optimizer.fx.checkpoints import checkpoints_in, with_real_checkpoints
 from ceiling_scout.optimizer.padding.mask_reader import READING
-from ceiling_scout.optimizer.padding.packed_graph import Bands, Batch, PackedGraph
+from ceiling_scout.optimizer.padding.packed_graph import PADDING_IS_UNREAD, Bands, Batch, PackedGraph
 from ceiling_scout.optimizer.padding.padded_call import Usage
 from ceiling_scout.optimizer.padding.partition import Unpackable
 from ceiling_scout.optimizer.padding.sdpa import attention_calls
@@ -111,12 +111,14 @@ class _Runner:
     def _may_pack(self) -> bool:
         if self._usage.reads >= MAX_READ_SCORE and not self._has_stopped:
             self._stop('the padded positions of its outputs keep being read. With allow="padding" they are zeros')
-        will_be_read = self._packed.returns_padding and _FILLS_A_CACHE.get()
+        will_be_read = self._packed.returns_padding and _FILLS_A_CACHE.get() and not PADDING_IS_UNREAD.get()
         return not (self._has_stopped or will_be_read or DECODE_STEP.get() or is_capturing())
 
     def _pays(self, batch: Batch) -> bool:
         """With little padding, packing still gives batches of many shapes a few CUDA graphs."""
         packed, self._first_shape = self._packed, self._first_shape or batch.shape
+        if PADDING_IS_UNREAD.get():
+            return not batch.is_padded_on_the_right and (batch.bands in self.cores or len(self.cores) < MAX_CORES)
         if batch.padding and packed.returns_padding and packed.returns_only_padded:
             return False  # they are bound to be read
         if batch.bands in self.cores:

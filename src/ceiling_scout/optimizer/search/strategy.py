@@ -20,7 +20,7 @@ from ceiling_scout.optimizer.pipeline import known_remedies, make_remedies
 from ceiling_scout.optimizer.remedy import Runnable
 from ceiling_scout.optimizer.search.compile_timeout import CompileTimeout, compiling_until
 from ceiling_scout.optimizer.search.prospect import prospect_of
-from ceiling_scout.optimizer.search.trials import Around, Trials, is_faster
+from ceiling_scout.optimizer.search.trials import FIRST_ROUNDS, Around, Trials, is_faster
 from ceiling_scout.optimizer.tracer import Tracer
 from ceiling_scout.optimizer.verify.checker import DifferentResults
 from ceiling_scout.schema.plan import KeptRemedy, RejectedRemedy
@@ -30,11 +30,16 @@ from ceiling_scout.utils.user_code import describe_failure
 
 Recipe = frozenset[str]
 
+IDLE = "it found nothing in this model to apply to"
 FIRST_COMPILE_S = 25  # a guess, until one has been timed
 PRUNING_S = 85  # into the search, or half of the budget if that is more
 PAYBACK_S = 600  # of running, in which a compile must have repaid itself
 PROOF_PASSES = 12  # over the batches at eager's speed, about what the final proof takes
 FREE_GROWTH = 1.1  # of peak memory, over eager's
+# Where the step generates text, which takes eager seconds:
+GENERATION_S = 90  # for the search, or half of the budget if that is more
+EAGER_PASS_S = 3  # eager runs on as many batches as fit, and on one at least
+FOR_ANY_PROMPT = ("static-cache", "unpad", "cuda-graph")  # what they gain on new prompts, a few old ones do not show
 
 
 class Rejected(Exception):
@@ -60,6 +65,9 @@ class Search:
     errors: dict[str, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        self.eager_trials = self.trials  # those in which eager runs
+        if self.trials.stream.short_steps:
+            self.budget_s = max(min(self.budget_s, GENERATION_S), self.budget_s / 2)
         self.model, self.deadline_s = self.trials.model, self.started_s + self.budget_s
         self.options = {"cuda-graph": {"buckets_only": True}} if self.trials.stream.is_uneven else {}
         self.options |= {"unpad": {"zeros": True}} if "padding" in self.allowed else {}
@@ -80,10 +88,13 @@ class Search:
         barred = [r for r in remedies if r.name not in self.reasons and r.precision not in (None, *self.allowed)]
         self.reasons |= {r.name: f"it lowers precision, so it needs allow={r.precision!r}" for r in barred}
         usable = [remedy for remedy in remedies if remedy.name not in self.reasons]
-        eager_bytes = self.trials.peak_bytes(self._eager)
+        short_steps = self.trials.stream.short_steps
+        eager_bytes = self.trials.on(short_steps or self.trials.stream.steps).peak_bytes(self._eager)
+        # There is seldom time to leave these out again.
+        later = [remedy.name for remedy in usable if short_steps and remedy.name in DOUBTFUL]
         try:
             self.progress.begin("Checking which remedies keep the results")
-            self._admit([remedy.name for remedy in usable if not remedy.compiles])
+            self._admit([remedy.name for remedy in usable if not remedy.compiles and remedy.name not in later])
             self.progress.begin("Timing each remedy")
             not_worth_it = self._weigh_compiling()
             self._prune(spare_s=self._spare_s() + (0 if not_worth_it else self._cost_s[True]))
@@ -97,11 +108,12 @@ class Search:
                     self.reasons[name] = not_worth_it
                 else:
                     self._add_compiler(name)
+            self._add_if_faster(later)
             holders = [name for name in self._active() if known_remedies()[name].holds_memory]
             weighed = [name for name in holders if self._weigh_memory(name, eager_bytes)]
             self._prune(self._spare_s(), known=weighed if _compiles(self.recipe) else tuple(self.gains))
             idle = self.recipe - set(self._active())
-            self.reasons |= dict.fromkeys(idle, "it found nothing in this model to apply to")
+            self.reasons |= dict.fromkeys(idle, IDLE)
             self.recipe -= idle
         finally:
             for forward in self._forwards:
@@ -120,7 +132,7 @@ class Search:
         is_eager = not isinstance(forward, RemediedForward)
         eager_error = max(checker.eager_error for checker in self.trials.checkers)
         error = eager_error if is_eager else self.trials.check(cast(RemediedForward, forward), on_all_shapes=True)
-        return *self.trials.compare(self._eager, forward, to_report=True, around_first=around_before), error
+        return *self.eager_trials.compare(self._eager, forward, to_report=True, around_first=around_before), error
 
     def kept(self, forward: RemediedForward) -> list[KeptRemedy]:
         return [
@@ -152,14 +164,25 @@ class Search:
                 self._admit(names[len(names) // 2 :])
         else:
             self.compile_s = max(self.compile_s, self._warm_up_s)
-            started_s = self._now_s()
-            self.trials.run(self._eager)
-            self._reserve_s = PROOF_PASSES * (self._now_s() - started_s) + self.compile_s / 4
+            self._reserve_s = self._proof_s()
             self._cost_s[False] = 0  # that paid for the trace, which the next trials share
+
+    def _proof_s(self) -> float:
+        started_s, steps = self._now_s(), self.trials.stream.steps
+        if not self.trials.stream.short_steps:
+            self.trials.run(self._eager)
+            return PROOF_PASSES * (self._now_s() - started_s) + self.compile_s / 4
+        for count, step in enumerate(steps, 1):
+            self.trials.on([step]).run(self._eager)
+            self.eager_trials = self.trials.on(steps[:count])
+            if (self._now_s() - started_s) * (count + 1) / count > EAGER_PASS_S:
+                break
+        return (FIRST_ROUNDS + 1) * (self._now_s() - started_s)
 
     def _prune(self, spare_s: float, known: Collection[str] = ()) -> None:
         """Leave out each remedy in turn, the doubtful first. An idle one may then take its places."""
         done = {*known, *(name for name in self.recipe if known_remedies()[name].compiles)}
+        done |= set(FOR_ANY_PROMPT) if self.trials.stream.short_steps and "static-cache" in self._active() else set()
         while waiting := [name for name in self._active() if name not in done]:
             name = min(
                 waiting,
@@ -225,6 +248,21 @@ class Search:
                     self.reasons[name] += f"; it would make the step {self.gains[name]:.2f}x as fast"
         except Rejected:
             pass
+
+    def _add_if_faster(self, names: Sequence[str]) -> None:
+        if not names:
+            return
+        try:
+            with self._trial(self.recipe | set(names), f"Trying {_listed(names)}", self._spare_s()) as forward:
+                if not any(_has_changed(forward, name) for name in names):
+                    raise Rejected(IDLE)
+                helps, times = self._weigh(names[0], with_it=forward, without=self._best or self._eager)
+                del self.gains[names[0]]  # it is theirs together
+                if not helps:
+                    raise Rejected(f"no clear gain: {times}")
+                self._adopt(forward)
+        except Rejected as rejection:
+            self.reasons |= dict.fromkeys(names, str(rejection))
 
     def _add_compiler(self, name: str) -> None:
         """First on top of our rewrites; failing that, without them, since they can stand in its way."""

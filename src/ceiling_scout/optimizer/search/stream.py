@@ -21,6 +21,7 @@ class Stream:
     steps: list[Step]
     to_check: list[Step]  # the first, and the one least like it in size
     is_uneven: bool  # most batches have shapes of their own
+    short_steps: list[Step] | None = None  # if the steps generate text: the same, cut to a few tokens
 
 
 def stream_of(step: Callable[..., Any], batches: Iterable[Any] | None) -> Stream:

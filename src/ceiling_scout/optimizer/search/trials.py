@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -15,6 +15,7 @@ from ceiling_scout.optimizer.remedy import Runnable
 from ceiling_scout.optimizer.runtime.lazy_logits import LazyLogits
 from ceiling_scout.optimizer.search.stream import Stream
 from ceiling_scout.optimizer.verify.checker import AccuracyChecker
+from ceiling_scout.optimizer.verify.run import Step
 from ceiling_scout.optimizer.verify.snapshot import Snapshot
 
 Around = Callable[[], AbstractContextManager[object]]
@@ -34,6 +35,9 @@ class Trials:
     stream: Stream
     checkers: list[AccuracyChecker]
     snapshot: Snapshot
+
+    def on(self, steps: list[Step]) -> "Trials":
+        return replace(self, stream=replace(self.stream, steps=steps))
 
     def warm_up(self, forward: Runnable) -> None:
         for _ in range(WARMUP_CALLS):
