@@ -4,7 +4,9 @@ import copy
 import functools
 import pickle
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import pytest
 import torch
@@ -13,10 +15,16 @@ from imitated_graphs import imitate_graphs
 from rewriting import without_code_generation
 from small_models import DEVICE, VOCABULARY, decoder, padding_mask, randomized, remedied, tokens
 
+from ceiling_scout.optimizer import plan
 from ceiling_scout.optimizer.hf import decode_loop, decode_step, generate, static_cache
 from ceiling_scout.optimizer.install import RemediedForward, plan_of
+from ceiling_scout.optimizer.pipeline import known_remedies
+from ceiling_scout.optimizer.search import strategy
+from ceiling_scout.optimizer.search.generation import Shortener
+from ceiling_scout.optimizer.search.stream import stream_of
 from ceiling_scout.optimizer.verify.checker import AccuracyChecker
 from ceiling_scout.optimizer.verify.snapshot import preserved
+from ceiling_scout.utils.stages import show_stages
 
 pytestmark = pytest.mark.filterwarnings("ignore:Ceiling Scout")  # `pair` traces no prompt
 
@@ -437,3 +445,119 @@ def test_one_trace_of_the_prompt_and_one_of_the_step_serve_every_batch(build):
         assert_same_tokens(model, eager, tokens(batch, length), attention_mask=mask, max_new_tokens=6, min_new_tokens=6)
     assert len(plan_of(model).tracer.graphs) == 2
     assert [bool(remedy.summary()) for remedy in plan_of(model).remedies] == [True, False, True, True]
+
+
+def test_a_search_checks_a_few_tokens_and_keeps_what_new_prompts_need(monkeypatch):
+    names = ["unpad", "merged-projections", "cuda-graph", "static-cache"]
+    monkeypatch.setattr(strategy, "known_remedies", lambda: {name: known_remedies()[name] for name in names})
+    for name in ("cuda_graph", "static_cache"):
+        monkeypatch.setattr(f"ceiling_scout.optimizer.passes.{name}.why_not_capturable", lambda device: None)
+    monkeypatch.setattr(strategy, "EAGER_PASS_S", 0)
+    model, lengths = decoder(dtype=torch.float32, use_cache=True, num_hidden_layers=1).eval(), set()
+
+    def step(ids):
+        text = model.generate(ids, max_new_tokens=11, min_new_tokens=11)
+        lengths.add(text.shape[1] - ids.shape[1])
+        return text
+
+    with show_stages(5, quiet=True) as stages, ExitStack() as held:
+        trials, _ = plan._trials(model, stream_of(step, [tokens(1, 5), tokens(2, 9)]), None, held)
+        assert lengths == {8}
+        search = strategy.Search(trials, None, (), time.monotonic(), 900, stages)
+        search.run()
+        search.forget()
+    assert search.recipe >= {"unpad", "cuda-graph", "static-cache"} and "merged-projections" in search.reasons
+    assert lengths == {8, 11} and len(search.eager_trials.stream.steps) == 1
+
+
+def test_a_step_that_needs_its_whole_text_is_not_cut_short():
+    model, prompt = decoder(use_cache=True, num_hidden_layers=1).eval(), tokens(1, 4)
+    shortened = Shortener(model)
+    step = shortened(lambda: model.generate(prompt, max_new_tokens=12, min_new_tokens=12).view(4, 4))
+    assert step().numel() == step().numel() == 16 and not shortened.has_cut
+
+
+def test_streamers_and_criteria_see_what_they_do_in_eager(lean_loops):
+    class Streamer(list):
+        def put(self, value):
+            self.append(value.tolist())
+
+        def end(self):
+            self.append("end")
+
+    def first_row_then_all(ids, scores):
+        return (torch.arange(3, device=DEVICE) == 0) | (ids.shape[1] >= 10)
+
+    model, eager, _ = pair()
+    prompt = tokens(3, 4)
+    for options in [{"eos_token_id": 2}, {"eos_token_id": None}]:
+        for criteria in ([], [first_row_then_all]):
+            seen = [Streamer(), Streamer()]
+            found = [
+                each.generate(prompt, max_new_tokens=9, streamer=streamer, stopping_criteria=criteria, **options)
+                for each, streamer in zip((model, eager), seen, strict=True)
+            ]
+            assert torch.equal(*found) and seen[0] == seen[1]
+    assert len(lean_loops) == 4
+
+
+def test_tokens_follow_one_another_with_no_call_of_the_model_as_the_cache_grows(monkeypatch):
+    monkeypatch.setattr("ceiling_scout.optimizer.hf.decoder.MAX_TOKENS_AHEAD", 1)
+    model, eager, _ = pair()
+    call, calls = decode_step.DecodeStep.__call__, []
+    monkeypatch.setattr(decode_step.DecodeStep, "__call__", lambda *args: calls.append(1) or call(*args))
+    prompt, options = tokens(3, 6), {"attention_mask": padding_mask(3, 6).flip(1), "max_new_tokens": 18}
+    end = eager.generate(prompt, **options)[1, 9].item()
+    for more in ({}, {}, {"do_sample": True, "top_p": 0.8, "repetition_penalty": 1.2}):
+        calls.clear()
+        found = assert_same_tokens(model, eager, prompt, eos_token_id=end, **options, **more)
+    assert found.shape[1] == 24 and len(calls) == 2  # one for each capacity
+
+
+def llava():
+    vision = T.CLIPVisionConfig(
+        hidden_size=16, intermediate_size=16, num_hidden_layers=2, num_attention_heads=2, image_size=8, patch_size=4
+    )
+    text = decoder(use_cache=True, num_hidden_layers=1).config
+    model = T.LlavaForConditionalGeneration(T.LlavaConfig(vision_config=vision, text_config=text, image_token_index=0))
+    return model, 4, {"pixel_values": torch.randn(3, 3, 8, 8, device=DEVICE)}
+
+
+def qwen2_vl():
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 6, 6]}
+    sizes = {"hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1, "intermediate_size": 64}
+    text = {"vocab_size": VOCABULARY, "num_hidden_layers": 1, "rope_parameters": rope, **sizes}
+    vision = {"depth": 1, "embed_dim": 16, "hidden_size": 64, "num_heads": 2, "patch_size": 2}
+    config = T.Qwen2VLConfig(text_config=text, vision_config=vision, image_token_id=0)
+    images = {"pixel_values": torch.randn(48, 24), "image_grid_thw": torch.tensor([[1, 4, 4]] * 3)}
+    images["mm_token_type_ids"] = torch.tensor([[0, 1, 1, 1, 1, 0, 0]] * 3)
+    return T.Qwen2VLForConditionalGeneration(config), 4, {name: each.to(DEVICE) for name, each in images.items()}
+
+
+@pytest.mark.parametrize("build", [llava, qwen2_vl])
+def test_vision_language_models_decode_in_a_graph(build):
+    model, image_tokens, images = build()
+    model, eager, _ = pair(randomized(model, torch.float32), traces_prompts=True)
+    prompt = tokens(3, 7)
+    prompt[:, 1 : 1 + image_tokens] = 0
+    options = {"attention_mask": torch.ones_like(prompt), "max_new_tokens": 7, "min_new_tokens": 7, "pad_token_id": 1}
+    assert_same_tokens(model, eager, prompt, **images, **options)
+    assert last_step(model).replay and len(plan_of(model).tracer.graphs) == 1
+
+
+def test_the_encoder_follows_the_plan_with_one_trace_for_all_sources():
+    model, eager, _ = pair(bart(), ["no-needless-mask", "static-cache"], traces_prompts=True)
+    for batch, length in [(1, 9), (3, 5)]:
+        mask = padding_mask(batch, length)
+        assert_same_tokens(model, eager, tokens(batch, length), attention_mask=mask, max_new_tokens=5, min_new_tokens=5)
+    graphs = plan_of(model).tracer.graphs
+    assert len(graphs) == 3 and "modules_encoder" in graphs[0].code
+
+
+def test_a_graph_that_holds_for_one_batch_size_alone_is_not_run_on_another():
+    model = decoder(dtype=torch.float32, use_cache=True, num_hidden_layers=1)
+    norm = model.model.norm
+    norm.forward = lambda x, norm=norm: torch.stack([type(norm).forward(norm, x[row]) for row in range(len(x))])
+    model, eager, _ = pair(model, traces_prompts=True)
+    assert_same_tokens(model, eager, tokens(1, 5), max_new_tokens=5, min_new_tokens=5)
+    assert last_step(model).replay
