@@ -93,6 +93,47 @@ def test_exponentials_in_the_gemm_epilogue(model, small_chunks, monkeypatch):
         assert_close_as_eager(*three)
 
 
+@pytest.fixture
+def skipping(monkeypatch):
+    if DEVICE == "cuda" and not ON_HOPPER:
+        pytest.skip("the route is for Hopper")
+    monkeypatch.setattr(op, "_skips_ignored", lambda *_: True)
+    return (1403, 328, 30011, torch.bfloat16) if ON_HOPPER else (300, 40, 301, torch.float32)
+
+
+@pytest.mark.parametrize("labelled", [1, 0.55, 0.02])
+@pytest.mark.parametrize("learned", [2, 1], ids=["learned", "frozen"])
+def test_only_labelled_tokens_are_multiplied(labelled, learned, skipping, small_chunks):
+    tokens, hidden, classes, dtype = skipping
+    x, weight, target, _ = inputs(tokens, hidden=hidden, classes=classes, dtype=dtype)
+    target = target.abs().masked_fill(torch.rand(tokens, device=DEVICE) >= labelled, -100)
+    x[::7] *= 40  # some logits far above their targets'
+    ours, theirs = (lambda x, w=None, f=f: f(x, weight.to(x.dtype) if w is None else w, target) for f in contenders())
+    assert_gradients_match(ours, theirs, [x, weight][:learned])
+    assert_close_as_eager(ours(x), theirs(x), theirs(x.double()))
+
+
+def test_with_no_label_the_gradients_are_zero(skipping):
+    _, hidden, classes, dtype = skipping
+    x, weight, target, _ = inputs(130, hidden=hidden, classes=classes, dtype=dtype)
+    arguments = [x, weight, torch.full_like(target, -100)]
+    assert not any(grad.any() for grad in gradients(linear_cross_entropy, arguments))
+    assert linear_cross_entropy(*arguments).isnan() and linear_cross_entropy(*arguments, reduction="sum") == 0
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_follows_the_number_of_labels(skipping):
+    tokens, hidden, classes, dtype = skipping
+    arguments = inputs(tokens, hidden=hidden, classes=classes, dtype=dtype)[:3]
+    gradients(linear_cross_entropy, arguments)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        grads = gradients(linear_cross_entropy, arguments)
+    for first in (0, 1000, 77):
+        arguments[2].random_(classes)[:first] = -100
+        graph.replay()
+        assert all(map(torch.equal, grads, gradients(linear_cross_entropy, arguments)))
+
+
 @pytest.mark.gpu
 def test_classes_with_one_token_where_eager_is_almost_exact():
     x, weight, _, _ = inputs(128, hidden=768, classes=50257, dtype=torch.bfloat16)
@@ -130,12 +171,13 @@ def test_only_one_input_is_learned_and_backward_runs_twice(learned):
     torch.testing.assert_close(second, 3 * first)
 
 
-def test_under_autocast():
+@pytest.mark.parametrize("tokens", [50, 300])
+def test_under_autocast(tokens, small_chunks):
     def autocast(function, *arguments):
         with torch.autocast(DEVICE, DTYPES[-1]):
             return function(*arguments)
 
-    assert_gradients_match(partial(autocast, linear_cross_entropy), partial(autocast, eager), inputs(50))
+    assert_gradients_match(partial(autocast, linear_cross_entropy), partial(autocast, eager), inputs(tokens))
 
 
 def test_unsupported_input_takes_the_reference():

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ceiling_scout.kernels.runtime.device import is_tma_aligned
+from ceiling_scout.kernels.runtime.library import define_op
 
 
 def is_half(x: Tensor) -> bool:
@@ -28,3 +29,30 @@ def check_linear(x: Tensor, values: Tensor, shape: tuple[int, ...], bias: Tensor
                 f"{name} must be {values.dtype} on {values.device} like the weight, "
                 f"not {tensor.dtype} on {tensor.device}."
             )
+
+
+def mm_into(total: Tensor, left: Tensor, right: Tensor, accumulate: bool = False) -> Tensor:
+    """`total` may be float32 where the operands have 16 bits. Their product is then never rounded to those."""
+    if total.dtype == left.dtype or not total.is_cuda:
+        return total.addmm_(left.to(total.dtype), right.to(total.dtype), beta=accumulate)
+    if accumulate:
+        return torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+    return torch.mm(left, right, out_dtype=total.dtype, out=total)
+
+
+def _allocate_wide(rows: Tensor, x: Tensor) -> Tensor:
+    return rows.new_empty((rows.shape[1], x.shape[1]), dtype=torch.float32)
+
+
+_wide_gradient = define_op(
+    "weight_gradient(Tensor rows, Tensor x) -> Tensor",
+    lambda rows, x: mm_into(_allocate_wide(rows, x), rows.T, x),
+    _allocate_wide,
+)
+
+
+def weight_gradient(grad: Tensor, x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Of a linear layer whose weight is stored in `dtype`. Under autocast, the GEMM writes float32 itself."""
+    rows, x = grad.reshape(-1, grad.shape[-1]), x.reshape(-1, x.shape[-1])
+    is_widened = dtype == torch.float32 and is_half(x) and not torch.is_grad_enabled()
+    return _wide_gradient(rows, x) if is_widened else rows.T @ x

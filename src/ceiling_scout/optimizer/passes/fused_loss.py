@@ -7,7 +7,7 @@ only the cross-entropy is ours.
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from ceiling_scout import catalog
 from ceiling_scout.compat.fx import is_erased
 from ceiling_scout.compat.torch import require_symbols, tree_leaves, version_of
 from ceiling_scout.kernels.ops.cross_entropy.op import cross_entropy
-from ceiling_scout.kernels.ops.linear_cross_entropy.op import linear_cross_entropy
+from ceiling_scout.kernels.ops.linear_cross_entropy.op import layer_loss
 from ceiling_scout.kernels.runtime.device import can_launch
 from ceiling_scout.optimizer.fx import nodes as fx
 from ceiling_scout.optimizer.fx.effects import can_keep_for_backward, no_side_effects_between
@@ -25,7 +25,7 @@ from ceiling_scout.optimizer.fx.nodes import size_hint
 from ceiling_scout.optimizer.fx.ops import graph_op
 from ceiling_scout.optimizer.fx.replace import inserting_for, substitute
 from ceiling_scout.optimizer.passes._kernel_remedy import KernelRemedy
-from ceiling_scout.optimizer.patterns.linear import Linear, as_layer
+from ceiling_scout.optimizer.patterns.linear import Linear
 from ceiling_scout.optimizer.patterns.losses import LastLayer, Loss, match_last_layer, match_loss, repeat_step
 from ceiling_scout.optimizer.remedy import Runnable
 from ceiling_scout.optimizer.runtime.lazy_logits import lazy_logits
@@ -36,10 +36,8 @@ def layer_and_loss(
     x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool, dtype: torch.dtype, target: Tensor,
     ignore_index: int, smoothing: float, reduction: str,
 ) -> Tensor:  # fmt: skip
-    x, weight, bias = as_layer(x, weight, None if bias is None else bias.flatten(), transposed, dtype)
-    return linear_cross_entropy(
-        x, weight, target, bias, ignore_index=ignore_index, label_smoothing=smoothing, reduction=cast(Any, reduction)
-    )
+    weight, bias = weight.T if transposed else weight, None if bias is None else bias.flatten().to(dtype)
+    return layer_loss(x.to(dtype), weight, bias, target, ignore_index, smoothing, reduction)
 
 
 @graph_op

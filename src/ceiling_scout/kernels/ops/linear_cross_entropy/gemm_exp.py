@@ -27,8 +27,11 @@ class GemmExp:
         self.first_tokens = x.new_full(weight.shape[:1], len(x), dtype=torch.int32)
         target_logits[(len(x),)](x, weight, target, self.shifts, self.first_tokens, len(weight), x.shape[1], 1024)
 
-    def fill(self, exps: Tensor, chunk: slice) -> tuple[Tensor, Tensor]:
-        """Returns each token's loss, and the `x` that `exps` turns into the weight's gradient."""
+    def fill(self, exps: Tensor, chunk: slice, count: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Returns each token's loss, and the `x` that `exps` turns into the weight's gradient.
+
+        With a `count`, only so many tokens have a label, the first. The tiles of `exps` past them are left as they are.
+        """
         from ceiling_scout.kernels.ops.linear_cross_entropy.gemm_exp_kernel import finalize_rows, gemm_exp
 
         x, classes = self.x[chunk], len(self.weight)
@@ -45,8 +48,8 @@ class GemmExp:
             kernel[grid](
                 tma_descriptor(x, [BLOCK_M, BLOCK_K], use_gluon),
                 tma_descriptor(self.weight, [BLOCK_N, BLOCK_K], use_gluon),
-                tma_descriptor(exps, [BLOCK_M, 64], use_gluon), self.shifts[chunk], excess, sums, tokens, classes,
-                again, hidden, BLOCK_M, BLOCK_N, BLOCK_K, STAGES, num_warps=8, num_stages=STAGES,
+                tma_descriptor(exps, [BLOCK_M, 64], use_gluon), self.shifts[chunk], excess, sums, count, tokens,
+                classes, again, hidden, BLOCK_M, BLOCK_N, BLOCK_K, STAGES, num_warps=8, num_stages=STAGES,
             )  # fmt: skip
         finalize_rows[(-(-tokens // 8),)](
             exps, x, self.target[chunk], self.first_tokens, self.share, excess, sums, losses, self.scales[chunk],

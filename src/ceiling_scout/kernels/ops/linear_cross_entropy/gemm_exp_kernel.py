@@ -53,13 +53,18 @@ def _store_exps(logits, shift, Exps, top, left, classes):
 
 @triton.jit(do_not_specialize=["tokens", "classes", "again"])
 def gemm_exp(
-    X, Weight, Exps, Shifts, Excess, Sums, tokens, classes, again,
+    X, Weight, Exps, Shifts, Excess, Sums, Count, tokens, classes, again,
     HIDDEN: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
-    """Sums is [tile of classes, token]. Tokens are the fast axis, so that each tile of Weight leaves memory once."""
+    """Sums is [tile of classes, token]. Tokens are the fast axis, so that each tile of Weight leaves memory once.
+
+    With a Count, the tiles past that many tokens are skipped.
+    """
     if tl.load(Excess + tokens, again != 0, 1.0) == 0:
         return
-    tiles_m = tl.cdiv(tokens, BLOCK_M)
+    tiles_m = tl.cdiv(tokens if Count is None else tl.load(Count), BLOCK_M)
+    if tiles_m == 0:
+        return
     for tile in tl.range(tl.program_id(0), tiles_m * tl.cdiv(classes, BLOCK_N), tl.num_programs(0), flatten=True):
         top, left = tile % tiles_m * BLOCK_M, tile // tiles_m * BLOCK_N
         logits = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)

@@ -79,14 +79,16 @@ def _quarters(tile):
 
 @gluon.jit(do_not_specialize=["tokens", "classes", "again"])
 def gemm_exp(
-    X, Weight, Exps, Shifts, Excess, Sums, tokens, classes, again,
+    X, Weight, Exps, Shifts, Excess, Sums, Count, tokens, classes, again,
     HIDDEN: gl.constexpr, BLOCK_M: gl.constexpr, BLOCK_N: gl.constexpr, BLOCK_K: gl.constexpr, STAGES: gl.constexpr,
 ):  # fmt: skip
-    """For the first launch alone. It takes four steps of BLOCK_K or more, and no more programs than there are tiles."""
+    """For the first launch alone. It takes four steps of BLOCK_K or more."""
     STEPS: gl.constexpr = (HIDDEN + BLOCK_K - 1) // BLOCK_K
     BY_ROW: gl.constexpr = gl.SliceLayout(1, mma_layout(BLOCK_N // 4, gl.num_warps()))
-    tiles_m = gl.cdiv(tokens, BLOCK_M)
+    tiles_m = gl.cdiv(tokens if Count is None else gl.load(Count), BLOCK_M)
     tiles = tiles_m * gl.cdiv(classes, BLOCK_N)
+    if gl.program_id(0) >= tiles:
+        return
     stages, out_smem = (
         (alloc_stages(X, STAGES), alloc_stages(Weight, STAGES), alloc_mbarriers(STAGES)),
         alloc_stages(Exps, 2),

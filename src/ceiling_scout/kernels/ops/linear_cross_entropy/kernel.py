@@ -12,10 +12,13 @@ def _epilogue(acc, Grad, Low, row, start, classes, HIDDEN: tl.constexpr, FIRST: 
     offset = tl.max_contiguous(row * HIDDEN + column, [1, 8])  # so that both types take one layout
     mask = (row < classes) & (column < HIDDEN)
     High = Grad.to(tl.pointer_type(tl.uint16))
-    if not FIRST:
+    IS_WIDE: tl.constexpr = Grad.dtype.element_ty == tl.float32
+    if IS_WIDE and not FIRST:
+        acc += tl.load(Grad + offset, mask)
+    elif not FIRST:
         bits = tl.load(High + offset, mask).to(tl.uint32) << 16 | tl.load(Low + offset, mask).to(tl.uint32) << 8
         acc += bits.to(tl.float32, bitcast=True)
-    if LAST:
+    if LAST or IS_WIDE:
         tl.store(Grad + offset, acc, mask)
     else:
         bits = acc.to(tl.uint32, bitcast=True)
@@ -26,11 +29,19 @@ def _epilogue(acc, Grad, Low, row, start, classes, HIDDEN: tl.constexpr, FIRST: 
 
 @triton.jit(do_not_specialize=["tokens", "classes"])
 def add_weight_gradient(
-    grad_logits, x, Grad, Low, tokens, classes,
+    grad_logits, x, Grad, Low, Count, tokens, classes,
     HIDDEN: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, FIRST: tl.constexpr,
     LAST: tl.constexpr, FLATTEN: tl.constexpr,
 ):  # fmt: skip
-    """Grad += grad_logits.T @ x. Until the LAST chunk, Grad holds a float32 sum's top 16 bits and Low the next 8."""
+    """Grad += grad_logits.T @ x. Until the LAST chunk, a 16-bit Grad holds a float32 sum's top bits, Low the next 8.
+
+    With a Count, only so many tokens are summed, up to a whole BLOCK_K.
+    """
+    if Count is not None:
+        tokens = tl.load(Count)
+        if not FIRST and (not LAST or Low is None):  # noqa: SIM102 (settled when compiling)
+            if tokens == 0:
+                return
     TILES_N: tl.constexpr = (HIDDEN + BLOCK_N - 1) // BLOCK_N
     for tile in tl.range(tl.program_id(0), tl.cdiv(classes, BLOCK_M) * TILES_N, tl.num_programs(0), flatten=FLATTEN):
         top, left = tile // TILES_N * BLOCK_M, tile % TILES_N * BLOCK_N

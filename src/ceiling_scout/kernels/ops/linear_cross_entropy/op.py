@@ -8,13 +8,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ceiling_scout import catalog
-from ceiling_scout.kernels.common.linear_operands import aligned_rows
+from ceiling_scout.kernels.common.linear_operands import aligned_rows, mm_into
 from ceiling_scout.kernels.common.row_reduce import tile_key, tiles
 from ceiling_scout.kernels.ops.cross_entropy.op import MAX_CLASSES, check_loss, row_losses, row_share
 from ceiling_scout.kernels.ops.cross_entropy.op import reference as cross_entropy_reference
 from ceiling_scout.kernels.ops.linear_cross_entropy.gemm_exp import GemmExp
+from ceiling_scout.kernels.ops.linear_cross_entropy.labelled import input_gradient, labelled_first
 from ceiling_scout.kernels.runtime.autotune import Autotuner
-from ceiling_scout.kernels.runtime.device import can_launch, num_sms, tma_descriptor
+from ceiling_scout.kernels.runtime.device import can_launch, is_hopper, num_sms, tma_descriptor
 from ceiling_scout.kernels.runtime.gluon_route import GluonRoute
 from ceiling_scout.kernels.runtime.library import define_op, needs_grad, refuse_second_derivative
 
@@ -36,13 +37,24 @@ def linear_cross_entropy(
     check_loss(x, "x", target, label_smoothing, reduction, ("mean", "sum"))
     if x.device.type in ("cuda", "cpu") and torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64:
         dtype = torch.get_autocast_dtype(x.device.type)
-        x, weight, bias = x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
-    _check_layer(x, weight, bias)
+        x, bias = x.to(dtype), None if bias is None else bias.to(dtype)
+    else:
+        dtype = weight.dtype
+    _check_layer(x, weight, bias, dtype)
+    return layer_loss(x, weight, bias, target, ignore_index, label_smoothing, reduction)
+
+
+def layer_loss(
+    x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, ignore_index: int, smoothing: float, reduction: str
+) -> Tensor:
+    """With no checks, for rewritten graphs. A float32 weight is cast to the dtype of x, but its gradient never is."""
+    options = ignore_index, smoothing, reduction
     if not can_launch(x, weight, bias) or weight.shape[0] > MAX_CLASSES or not catalog.is_aligned(weight.shape[1]):
-        return reference(x, weight, bias, target, ignore_index, label_smoothing, reduction)
+        return reference(x, weight.to(x.dtype), bias, target, *options)
+    weight = weight if weight.dtype == torch.float32 else weight.to(x.dtype)
     if needs_grad(x, weight, bias):
-        return _LinearCrossEntropy.apply(x, weight, bias, target, ignore_index, label_smoothing, reduction)
-    return _op(x, weight, bias, target, ignore_index, label_smoothing, reduction, None, [False] * 3)[0]
+        return _LinearCrossEntropy.apply(x, weight, bias, target, *options)
+    return _op(x, weight, bias, target, *options, None, [False] * 3)[0]
 
 
 def reference(
@@ -74,6 +86,7 @@ def _can_fuse(hidden: int, plain: bool) -> bool:
     return plain and 256 <= hidden < 4096  # past that, what our GEMM loses to cuBLAS outweighs the pass
 
 
+LABELLED_DW = Config(128, 256, persistent=True)
 _TUNER = Autotuner("linear_cross_entropy", _configs, __file__)
 _ROUTE = GluonRoute("linear_cross_entropy", __file__)
 
@@ -92,6 +105,9 @@ def _launch(
     reduction: str, grad_loss: Tensor | None, wanted: list[bool],
 ) -> list[Tensor]:  # fmt: skip
     hidden, plain = weight.shape[1], x.dtype == torch.bfloat16 and bias is None and not smoothing
+    if _skips_ignored(x, plain):
+        skipping = partial(_on_labelled_rows, x, weight, target, ignore_index, reduction, grad_loss, wanted)
+        return _ROUTE.run(x.device, (hidden, "labelled"), x.numel() * len(weight), skipping)
     launch = partial(_in_chunks, x, weight, bias, target, ignore_index, smoothing, reduction, grad_loss, wanted, plain)
     if not (wanted[1] and _can_fuse(hidden, plain)):
         return launch(False)
@@ -109,7 +125,7 @@ def _in_chunks(
     x, target = aligned_rows(x.contiguous()), target.contiguous().view(-1)
     share = row_share(target, classes, ignore_index, reduction)
     share = share if grad_loss is None else share * grad_loss
-    weight = layer = aligned_rows(weight.contiguous())
+    weight = layer = aligned_rows(weight.to(x.dtype).contiguous())
     if classes % 16:  # the library's fast kernels need every row of logits to start on a 16-byte boundary
         padding = -classes % 64
         layer = torch.cat([weight, weight.new_zeros(padding, hidden)])
@@ -157,6 +173,40 @@ def _in_chunks(
     return [loss, *grads]
 
 
+def _skips_ignored(x: Tensor, plain: bool) -> bool:
+    return plain and is_hopper(x.device) and x.shape[-1] >= 256
+
+
+def _on_labelled_rows(
+    x: Tensor, weight: Tensor, target: Tensor, ignore_index: int, reduction: str, grad_loss: Tensor | None,
+    wanted: list[bool], use_gluon: bool,
+) -> list[Tensor]:  # fmt: skip
+    """The labelled tokens are moved to the front. Their number stays on the device, where the GEMMs read it."""
+    loss, *grads = _allocate(x, weight, None, target, ignore_index, 0, reduction, grad_loss, wanted)
+    (classes, hidden), target = weight.shape, target.contiguous().view(-1)
+    share = row_share(target, classes, ignore_index, reduction)
+    share = share if grad_loss is None else share * grad_loss
+    width = classes + -classes % 64
+    chunk = _chunk_tokens(len(target), width * x.element_size(), CHUNK_BYTES * (1 + wanted[1]))
+    order, counts = labelled_first(target, ignore_index, chunk)
+    x, weight = x.reshape(-1, hidden).index_select(0, order), aligned_rows(weight.to(x.dtype).contiguous())
+    fused = GemmExp(x, weight, target.index_select(0, order), share, ignore_index, use_gluon)
+    buffer, terms, carry = x.new_empty((chunk, width)), [], None
+    for start, count in zip(range(0, len(x), chunk), counts, strict=True):
+        tokens, exps = slice(start, start + chunk), buffer[: len(x) - start]
+        term, inputs = fused.fill(exps, tokens, count)
+        terms.append(term)
+        if wanted[0]:
+            input_gradient(fused, exps, tokens, count, order, grads[0])
+        if wanted[1]:
+            is_last = start + chunk >= len(x)
+            carry = _add_weight_gradient(LABELLED_DW, grads[-1], carry, exps, inputs, is_last, count)
+    if wanted[1]:
+        fused.finish_weight_gradient(grads[-1])
+    torch.sum(torch.cat(terms), (0, 1), out=loss)
+    return [loss, *grads]
+
+
 def _chunk_tokens(tokens: int, row_bytes: int, max_bytes: int) -> int:
     """Chunks of about one size, in whole tiles of 128."""
     chunks = -(-tokens // max(128, max_bytes // row_bytes // 128 * 128))
@@ -164,14 +214,16 @@ def _chunk_tokens(tokens: int, row_bytes: int, max_bytes: int) -> int:
 
 
 def _add_weight_gradient(
-    config: Config, grad: Tensor, carry: Tensor | None, grad_logits: Tensor, x: Tensor, last: bool
-) -> Tensor | None:
+    config: Config, grad: Tensor, carry: Tensor | None, grad_logits: Tensor, x: Tensor, last: bool,
+    count: Tensor | None = None,
+) -> Tensor | None:  # fmt: skip
     """`carry` holds what 16 bits cannot of the sum so far. It is None for the first chunk."""
     from ceiling_scout.kernels.ops.linear_cross_entropy.kernel import add_weight_gradient
 
     (classes, hidden), first = grad.shape, carry is None
-    if grad.dtype == torch.float32:
-        return grad.addmm_(grad_logits[:, :classes].T, x, beta=not first)
+    is_wide = grad.dtype == torch.float32
+    if is_wide and not config.block_m:
+        return mm_into(grad, grad_logits[:, :classes].T, x, accumulate=not first)
     if first and last and not config.block_m:
         even = classes if classes == grad_logits.shape[1] else classes - classes % 64  # an odd size is a third slower
         torch.mm(grad_logits[:, :even].T, x, out=grad[:even])
@@ -186,16 +238,16 @@ def _add_weight_gradient(
         if last:
             grad.copy_(carry[:classes])
         return carry
-    if first and not last:
+    if first and not last and not is_wide:
         carry = torch.empty_like(grad, dtype=torch.uint8)
-    count = -(-classes // config.block_m) * -(-hidden // config.block_n)
-    add_weight_gradient[(min(count, num_sms(x.device)) if config.persistent else count,)](
+    tiles = -(-classes // config.block_m) * -(-hidden // config.block_n)
+    add_weight_gradient[(min(tiles, num_sms(x.device)) if config.persistent else tiles,)](
         tma_descriptor(grad_logits, [config.block_k, config.block_m]),
         tma_descriptor(x, [config.block_k, config.block_n]),
-        grad, carry, len(x), classes, hidden, config.block_m, config.block_n, config.block_k, first, last,
-        config.persistent, num_warps=config.num_warps, num_stages=config.num_stages,
+        grad, None if is_wide else carry, count, len(x), classes, hidden, config.block_m, config.block_n,
+        config.block_k, first, last, config.persistent, num_warps=config.num_warps, num_stages=config.num_stages,
     )  # fmt: skip
-    return carry
+    return grad if is_wide else carry
 
 
 def _launch_scale(values: Tensor, scale: Tensor) -> None:
@@ -241,11 +293,13 @@ class _LinearCrossEntropy(torch.autograd.Function):
         return *(grads.pop(0) if want else None for want in ctx.wanted), None, None, None, None
 
 
-def _check_layer(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+def _check_layer(x: Tensor, weight: Tensor, bias: Tensor | None, weight_dtype: torch.dtype) -> None:
     if weight.ndim != 2 or weight.shape[1] != x.shape[-1]:
         raise ValueError(f"weight must have shape (classes, {x.shape[-1]}), not {tuple(weight.shape)}.")
     if bias is not None and bias.shape != weight.shape[:1]:
         raise ValueError(f"bias must have shape ({weight.shape[0]},), not {tuple(bias.shape)}.")
     for name, tensor in (("weight", weight), ("bias", bias)):
-        if tensor is not None and (tensor.dtype != x.dtype or tensor.device != x.device):
+        if tensor is not None and (
+            (weight_dtype if tensor is weight else tensor.dtype) != x.dtype or tensor.device != x.device
+        ):
             raise ValueError(f"{name} must be {x.dtype} on {x.device} as x is, not {tensor.dtype} on {tensor.device}.")
