@@ -1,6 +1,8 @@
-"""Turn each layer's queries and keys in one launch of our rotary kernel."""
+"""Turn each layer's queries and keys in one launch of our rotary kernel. In training it takes their RMSNorms too."""
 
 import operator
+from dataclasses import replace
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -8,15 +10,19 @@ from torch.fx import GraphModule, Node
 
 from ceiling_scout import catalog
 from ceiling_scout.compat.fx import is_erased
-from ceiling_scout.kernels.ops.rotary.op import rotary
+from ceiling_scout.kernels.ops.norm_rotary.op import HEAD_DIMS, norm_rotary
+from ceiling_scout.kernels.ops.rotary.op import rotated
 from ceiling_scout.kernels.runtime.device import can_launch
 from ceiling_scout.optimizer.fx import nodes as fx
-from ceiling_scout.optimizer.fx.effects import no_side_effects_between
+from ceiling_scout.optimizer.fx.effects import can_keep_for_backward, has_no_external_users, no_side_effects_between
 from ceiling_scout.optimizer.fx.layout import writable
 from ceiling_scout.optimizer.fx.ops import graph_op
 from ceiling_scout.optimizer.fx.replace import inserting_for, substitute
 from ceiling_scout.optimizer.fx.values import are_interchangeable
 from ceiling_scout.optimizer.passes._kernel_remedy import KernelRemedy
+from ceiling_scout.optimizer.passes.fused_norm import add_norm
+from ceiling_scout.optimizer.patterns.activations import is_cast
+from ceiling_scout.optimizer.patterns.norms import NormSite, match_norm
 from ceiling_scout.optimizer.patterns.rotary import RotarySite, kernel_tables, match_rotary
 
 
@@ -24,16 +30,29 @@ from ceiling_scout.optimizer.patterns.rotary import RotarySite, kernel_tables, m
 def rotate_both(
     q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, dtype: torch.dtype, heads_dim: int, halved: bool, reverse: bool
 ) -> tuple[Tensor, Tensor]:
-    """The tables broadcast against q and k, and are the same for all heads. The results are at least `dtype`."""
+    """The tables broadcast against q and k, and are the same for all heads. The kernel writes `dtype`."""
     cos, sin = (table.to(torch.promote_types(table.dtype, dtype)) for table in (cos, sin))
-    cos, sin = (
-        table[(None,) * (4 - table.ndim)].squeeze(heads_dim).expand(-1, q.shape[3 - heads_dim], -1)
-        for table in kernel_tables(cos, sin, halved, reverse)
-    )
+    length = q.shape[3 - heads_dim]
+    cos, sin = (_by_position(table, heads_dim, length) for table in kernel_tables(cos, sin, halved, reverse))
     if heads_dim == 1:
-        return rotary(q, k, cos, sin)
-    q, k = rotary(q.transpose(1, 2), k.transpose(1, 2), cos, sin)
+        return rotated(q, k, cos, sin, dtype)
+    q, k = rotated(q.transpose(1, 2), k.transpose(1, 2), cos, sin, dtype)
     return writable(q.transpose(1, 2)), writable(k.transpose(1, 2))
+
+
+@graph_op
+def norm_and_rotate_both(
+    q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, eps: float, cos: Tensor, sin: Tensor, dtype: torch.dtype,
+    heads_dim: int, halved: bool, reverse: bool,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """q and k have their heads in dimension 2. The tables and the results have them in `heads_dim`."""
+    tables = (_by_position(table, heads_dim, q.shape[1]) for table in kernel_tables(cos, sin, halved, reverse))
+    q, k = norm_rotary(q, k, q_weight, k_weight, *tables, eps, dtype)  # type: ignore[call-arg]
+    return (q.transpose(1, 2), k.transpose(1, 2)) if heads_dim == 1 else (q, k)
+
+
+def _by_position(table: Tensor, heads_dim: int, length: int) -> Tensor:
+    return table[(None,) * (4 - table.ndim)].squeeze(heads_dim).expand(-1, length, -1)
 
 
 class Rotary(KernelRemedy):
@@ -73,14 +92,61 @@ def _fuse(first: RotarySite, second: RotarySite) -> bool:
         and no_side_effects_between(min(nodes), max(ends))
     ):
         return False
-    graph, operands = place.graph, (first.input, second.input, first.cos, first.sin)
+    graph, casts = place.graph, [fx.only_user(end) for end in ends]
+    if all(each and is_cast(each) and no_side_effects_between(min(nodes), each) for each in casts):  # autocast's
+        ends = list(filter(None, casts))
+        nodes.update(ends)
+    norms = [norm for site in (first, second) if (norm := _norm_before(site, heads_dim, place))]
+    if len(norms) == 2 and norms[0].eps == norms[1].eps:
+        nodes.update(node for norm in norms for node in norm.nodes)
+        target, front = (
+            norm_and_rotate_both,
+            [*(norm.input for norm in norms), *(norm.weight for norm in norms), norms[0].eps],
+        )
+    else:
+        target, front = rotate_both, [first.input, second.input]
     dtype = torch.promote_types(*(fx.example(end).dtype for end in ends))
     with inserting_for(ends[0], before=place):
-        both = fx.call(graph, rotate_both, *operands, dtype, heads_dim, *first.angles)
+        both = fx.call(graph, target, *front, first.cos, first.sin, dtype, heads_dim, *first.angles)
         for index, end in enumerate(ends):
             substitute(end, fx.call(graph, operator.getitem, both, index))
     fx.remove(nodes)
     return True
+
+
+def _norm_before(rotation: RotarySite, heads_dim: int, place: Node) -> NormSite | None:
+    """A plain RMSNorm of whole heads, which nothing else reads. Its nodes run up to the rotation's input."""
+    node, turns = rotation.input, []
+    if heads_dim == 1:
+        if fx.op_name(node) != "transpose" or node.args[1:] not in ((1, 2), (2, 1)):
+            return None
+        node, turns = node.all_input_nodes[0], [node]
+    site, size = _norm_ending_in(node), fx.shape(node)[-1]
+    if not site or not site.rms or not site.weight or site.bias or site.activation or site.addends:
+        return None
+    nodes = site.nodes + turns
+    fits = (
+        fx.example(node).requires_grad
+        and size in HEAD_DIMS
+        and size == int(fx.shape(rotation.cos)[-1]) * (1 + rotation.angles.halved)
+        and fx.shape(site.weight) == (size,)
+        and has_no_external_users(sorted({*nodes, *rotation.nodes}))
+        and no_side_effects_between(nodes[0], place)
+        and can_keep_for_backward(site.input, rotation.nodes[-1])
+    )
+    return replace(site, nodes=nodes) if fits else None
+
+
+def _norm_ending_in(end: Node) -> NormSite | None:
+    """As `fused-norm` has left it, or as it was traced."""
+    node = end
+    if node.target is operator.getitem and (fused := node.all_input_nodes[0]).target is add_norm:
+        x, residual, weight, bias, eps, rms, activation, *_ = cast(Any, fused.args)
+        return NormSite(x, [fused, end], weight, bias, eps, rms, activation, residual and (x, residual))
+    while is_cast(node):
+        node = node.all_input_nodes[0]
+    site = match_norm(node)
+    return site if site and site.nodes[-1] is end else None
 
 
 def _heads_dim(rotation: RotarySite, other: Node) -> int | None:

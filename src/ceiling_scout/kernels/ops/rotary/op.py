@@ -20,12 +20,15 @@ def rotary(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tens
     Columns past `width` are left as they are.
     """
     _check(q, k, cos, sin)
+    return rotated(q, k, cos, sin, torch.promote_types(q.dtype, cos.dtype))
+
+
+def rotated(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """With no checks, for rewritten graphs. The kernel writes `dtype`."""
     unusual = q.dtype != k.dtype or cos.dtype != sin.dtype or q.shape[-1] > MAX_HEAD_DIM
     if unusual or not can_launch(q, k, cos, sin) or needs_grad(cos, sin):
         return reference(q, k, cos, sin)
-    if needs_grad(q, k):
-        return _Rotary.apply(q, k, cos, sin, torch.promote_types(q.dtype, cos.dtype))
-    return _op(q, k, cos, sin, torch.promote_types(q.dtype, cos.dtype), False)
+    return _Rotary.apply(q, k, cos, sin, dtype) if needs_grad(q, k) else _op(q, k, cos, sin, dtype, False)
 
 
 def reference(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
