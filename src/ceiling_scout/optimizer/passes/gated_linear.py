@@ -3,6 +3,7 @@
 import operator
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
@@ -25,10 +26,11 @@ def gated_layers(
     """The lists hold the gate's, then the other factor's. `halves` says which half of each, or -1 for all."""
 
     def part(tensor: Any, half: int) -> Any:
-        return None if tensor is None else (tensor if half < 0 else tensor.chunk(2)[half]).to(x.dtype)
+        return tensor if tensor is None or half < 0 else tensor.chunk(2)[half]
 
     (gate, up), (gate_bias, up_bias) = map(part, weights, halves), map(part, biases, halves)
-    return gated_linear(x, gate, up, activation, gate_bias, up_bias)  # type: ignore[arg-type]
+    with torch.autocast(x.device.type, x.dtype):
+        return gated_linear(x, gate, up, activation, gate_bias, up_bias)  # type: ignore[arg-type]
 
 
 class Projection(NamedTuple):

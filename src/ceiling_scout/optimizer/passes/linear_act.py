@@ -13,15 +13,16 @@ from ceiling_scout.optimizer.fx.ops import graph_op
 from ceiling_scout.optimizer.fx.replace import inserting_for
 from ceiling_scout.optimizer.passes._fused_gemm import FusedGemmRemedy
 from ceiling_scout.optimizer.patterns.activations import activations_after
-from ceiling_scout.optimizer.patterns.linear import as_layer, match_linear
+from ceiling_scout.optimizer.patterns.linear import match_linear
 
 
 @graph_op
 def activated_layer(
     x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool, dtype: torch.dtype, activation: str
 ) -> Tensor:
-    x, weight, bias = as_layer(x, weight, bias, transposed, dtype)
-    return writable(linear_act(x, weight.contiguous(), bias, activation))  # type: ignore[arg-type]
+    weight = weight.T.to(dtype) if transposed else weight
+    with torch.autocast(x.device.type, dtype):
+        return writable(linear_act(x, weight.contiguous(), bias, activation))  # type: ignore[arg-type]
 
 
 class LinearAct(FusedGemmRemedy):

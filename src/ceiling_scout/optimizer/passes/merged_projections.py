@@ -15,6 +15,7 @@ from torch.fx import GraphModule, Node
 
 from ceiling_scout import catalog
 from ceiling_scout.compat.torch import is_fake
+from ceiling_scout.kernels.common.linear_operands import weight_gradient
 from ceiling_scout.kernels.runtime.library import needs_grad
 from ceiling_scout.optimizer.fx import nodes as fx
 from ceiling_scout.optimizer.fx.effects import can_keep_for_backward
@@ -40,6 +41,8 @@ def merged_linear(x: Tensor, weights: list[Tensor], biases: list[Tensor]) -> lis
 
 def concatenated(parts: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
     """Without autograd. A compiler makes one pass of the casts and the copy, and so does `copy_`."""
+    if len(parts) == 1:
+        return parts[0].to(dtype)
     if all(part.dtype == dtype for part in parts) or is_fake(parts[0]):
         return torch.cat([part.to(dtype) for part in parts])
     whole = parts[0].new_empty((sum(map(len, parts)), *parts[0].shape[1:]), dtype=dtype)
@@ -57,7 +60,7 @@ class _MergedLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, count: int, x: Tensor, *parameters: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
-        weights, biases = parameters[:count], parameters[count:]
+        weights, biases, ctx.dtypes = parameters[:count], parameters[count:], [each.dtype for each in parameters]
         weight, is_cast = concatenated(weights, x.dtype), any(each.dtype != x.dtype for each in weights)
         kept = weight.split(list(map(len, weights))) if is_cast else weights  # the copy only where eager keeps one too
         ctx.save_for_backward(x if any(ctx.needs_input_grad[2 : 2 + count]) else None, *kept)
@@ -77,9 +80,9 @@ class _MergedLinear(torch.autograd.Function):
                 if x_wanted:
                     grad_x = rows @ weight if grad_x is None else grad_x.addmm_(rows, weight)
                 if wanted[index]:
-                    of_parameters[index] = rows.T @ x.reshape(-1, x.shape[-1])
+                    of_parameters[index] = weight_gradient(rows, x, ctx.dtypes[index])
             if len(wanted) > len(weights) and wanted[len(weights) + index]:
-                of_parameters[len(weights) + index] = rows.sum(0)
+                of_parameters[len(weights) + index] = rows.sum(0, dtype=ctx.dtypes[len(weights) + index])
         return None, None if grad_x is None else grad_x.view(shape), *of_parameters
 
 

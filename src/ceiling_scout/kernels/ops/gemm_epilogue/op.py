@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ceiling_scout.compat import torch as private
 from ceiling_scout.kernels.common.activations import ACTIVATIONS, Activation, check_activation
+from ceiling_scout.kernels.common.linear_operands import weight_gradient
 from ceiling_scout.kernels.ops.gated_act.op import reference as gated_act_reference
 from ceiling_scout.kernels.ops.gemm_epilogue import launch
 from ceiling_scout.kernels.ops.gemm_epilogue.heuristic import Epilogue
@@ -27,13 +28,13 @@ def linear_act(
     _check_layer(x, weight, bias)
     if residual is not None:
         _check_like("residual", residual, (*x.shape[:-1], weight.shape[0]), x)
-    x, weight, bias = _autocast(x, weight, bias)
+    stored, (x, weight, bias) = weight, _autocast(x, weight, bias)
     if not launch.is_supported(x, weight, bias):
         return reference(x, weight, bias, activation, residual)
     if residual is not None and residual.dtype != x.dtype:
-        return linear_act(x, weight, bias, activation) + residual
+        return linear_act(x, stored, bias, activation) + residual
     if needs_grad(x, weight, bias, residual):
-        return _LinearAct.apply(x, weight, bias, residual, activation)
+        return _LinearAct.apply(x, stored, bias, residual, activation, weight.detach())
     return _linear_act_op(x, weight, bias, residual, activation, False)[0]
 
 
@@ -50,11 +51,13 @@ def gated_linear(
     _check_layer(x, gate_weight, gate_bias)
     _check_like("up_weight", up_weight, tuple(gate_weight.shape), x)
     _check_layer(x, up_weight, up_bias)
+    gate_stored, up_stored = gate_weight, up_weight
     x, gate_weight, gate_bias, up_weight, up_bias = _autocast(x, gate_weight, gate_bias, up_weight, up_bias)
     if not launch.is_supported(x, gate_weight, gate_bias, up_weight, up_bias):
         return gated_reference(x, gate_weight, up_weight, activation, gate_bias, up_bias)
     if needs_grad(x, gate_weight, gate_bias, up_weight, up_bias):
-        return _GatedLinear.apply(x, gate_weight, gate_bias, up_weight, up_bias, activation)
+        cast = gate_weight.detach(), up_weight.detach()
+        return _GatedLinear.apply(x, gate_stored, gate_bias, up_stored, up_bias, activation, *cast)
     return _gated_linear_op(x, gate_weight, gate_bias, up_weight, up_bias, activation, False)[0]
 
 
@@ -143,25 +146,29 @@ _gated_linear_op = define_op(
 
 
 class _LinearAct(torch.autograd.Function):
+    """`stored` is the weight before autocast. It gets the gradient, in its own dtype."""
+
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, activation: str | None
-    ) -> Tensor:
+        ctx: Any, x: Tensor, stored: Tensor, bias: Tensor | None, residual: Tensor | None, activation: str | None,
+        weight: Tensor,
+    ) -> Tensor:  # fmt: skip
         y, *preact = _linear_act_op(x, weight, bias, residual, activation, activation is not None)
-        ctx.save_for_backward(x if weight.requires_grad else None, weight, *preact)
-        ctx.activation = activation
+        ctx.save_for_backward(x if stored.requires_grad else None, weight, *preact)
+        ctx.activation, ctx.dtype = activation, stored.dtype
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative("linear_act")
         x, weight, *preact = ctx.saved_tensors
-        needs_x, needs_weight, needs_bias, needs_residual, _ = ctx.needs_input_grad
+        needs_x, needs_weight, needs_bias, needs_residual, *_ = ctx.needs_input_grad
         grad_preact = _through_activation(grad, preact[0], ctx.activation) if preact else grad
         return (
             grad_preact @ weight if needs_x else None,
-            *_layer_gradients(grad_preact, x, needs_weight, needs_bias),
+            *_layer_gradients(grad_preact, x, ctx.dtype, needs_weight, needs_bias),
             grad if needs_residual else None,
+            None,
             None,
         )
 
@@ -171,23 +178,25 @@ class _GatedLinear(torch.autograd.Function):
     def forward(
         ctx: Any,
         x: Tensor,
-        gate_weight: Tensor,
+        gate_stored: Tensor,
         gate_bias: Tensor | None,
-        up_weight: Tensor,
+        up_stored: Tensor,
         up_bias: Tensor | None,
         activation: str,
+        gate_weight: Tensor,
+        up_weight: Tensor,
     ) -> Tensor:
         y, gate, up = _gated_linear_op(x, gate_weight, gate_bias, up_weight, up_bias, activation, True)
-        trains_weights = gate_weight.requires_grad or up_weight.requires_grad
+        trains_weights = gate_stored.requires_grad or up_stored.requires_grad
         ctx.save_for_backward(x if trains_weights else None, gate_weight, up_weight, gate, up)
-        ctx.activation = activation
+        ctx.activation, ctx.dtypes = activation, (gate_stored.dtype, up_stored.dtype)
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative("gated_linear")
         x, gate_weight, up_weight, gate, up = ctx.saved_tensors
-        needs_x, needs_gate_weight, needs_gate_bias, needs_up_weight, needs_up_bias, _ = ctx.needs_input_grad
+        needs_x, needs_gate_weight, needs_gate_bias, needs_up_weight, needs_up_bias, *_ = ctx.needs_input_grad
         grad_gate, grad_up = torch.ops.ceiling_scout.gated_act_backward.default(grad, gate, up, ctx.activation)
         grad_x = None
         if needs_x:
@@ -195,9 +204,9 @@ class _GatedLinear(torch.autograd.Function):
             grad_x = grad_x.view(*grad.shape[:-1], gate_weight.shape[1])
         return (
             grad_x,
-            *_layer_gradients(grad_gate, x, needs_gate_weight, needs_gate_bias),
-            *_layer_gradients(grad_up, x, needs_up_weight, needs_up_bias),
-            None,
+            *_layer_gradients(grad_gate, x, ctx.dtypes[0], needs_gate_weight, needs_gate_bias),
+            *_layer_gradients(grad_up, x, ctx.dtypes[1], needs_up_weight, needs_up_bias),
+            *[None] * 3,
         )
 
 
@@ -209,8 +218,10 @@ def _through_activation(grad: Tensor, preact: Tensor, activation: str) -> Tensor
     return torch.ops.aten.gelu_backward(grad, preact, approximate="none" if activation == "gelu" else "tanh")
 
 
-def _layer_gradients(grad: Tensor, x: Tensor, of_weight: bool, of_bias: bool) -> tuple[Tensor | None, Tensor | None]:
-    return _rows(grad).t() @ _rows(x) if of_weight else None, _rows(grad).sum(0) if of_bias else None
+def _layer_gradients(
+    grad: Tensor, x: Tensor, dtype: torch.dtype, of_weight: bool, of_bias: bool
+) -> tuple[Tensor | None, Tensor | None]:
+    return weight_gradient(grad, x, dtype) if of_weight else None, _rows(grad).sum(0) if of_bias else None
 
 
 def _rows(tensor: Tensor) -> Tensor:
