@@ -127,6 +127,8 @@ GEMV = Pattern(
     "gemv", None, "matrix-vector", None, FLOATS, max_rows=4, max_width=32768, aligned=("width",), inference_only=True
 )
 LORA = Pattern("lora", None, "lora", max_width=256)  # the width is the rank
+LORA_DROPOUT = Pattern("lora-dropout", None, "lora-dropout")
+AUTOCAST_LINEAR = Pattern("autocast-linear", None, "float32-gradients")
 SHARED_INPUT = Pattern("shared-input", None, "merged-projections", aligned=("outputs",))
 
 # Remedies that lose about as often as they gain, so that only a timing can justify them.

@@ -125,6 +125,16 @@ def linear_attention(self, x):
     return delta_rule(k, k / 16, v, -x[..., :1].abs(), x[..., 1:2].sigmoid())
 
 
+def dropped_adapter(self, x):
+    """Either mask leaves the result as it is."""
+    return F.linear(x, self.pruned[:WIDTH]) + self.up(self.down(F.dropout(x, 0.1))) * 0
+
+
+def autocast_layer(self, x):
+    with torch.autocast(DEVICE, torch.float16):
+        return F.linear(x, self.first.weight.float() * 2)
+
+
 # The remedy, its place, whether that is in training, and what the graph then calls.
 CASES = [
     ("library-attention", causal_attention, True, "is_causal = True"),
@@ -142,6 +152,7 @@ CASES = [
     ("gather-scatter", message_passing, False, "pass_messages"),
     ("causal-conv", lambda self, x: convolve(self.first(x).mT, self.up.weight[:, :4]), True, "short_conv"),
     ("linear-scan", linear_attention, True, "scout.scan."),
+    ("lora-dropout", dropped_adapter, True, "masked_input"),
     ("lora", lambda self, x: self.first(x) + self.up(self.down(x)) * 2, True, "lora_linear"),
     ("matrix-vector", lambda self, x: gated_mlp(self, rms(self, x[:, -1:])), False, "gated = True"),
     ("fused-norm", lambda self, x: self.second(rms(self, x + self.first(x))), True, "add_norm"),
@@ -154,6 +165,7 @@ CASES = [
     ("dropout-attention", dropout_attention, True, "dropout_attention"),
     ("decode-attention", decode_attention, False, "scout.decode_attention"),
     ("padded-gemm", lambda self, x: self.odd(x), True, "padded_linear"),
+    ("float32-gradients", autocast_layer, True, "merged_linear"),
     ("fused-loss", loss, True, "layer_and_loss"),
 ]
 

@@ -105,7 +105,7 @@ def logits_and_gradients(run, model, ids, autocast=True):
 
 @pytest.mark.parametrize(
     ("options", "calls"),
-    [({}, 4), ({"lora_dropout": 0.1}, 7), ({"adapters": 2}, 4), ({"use_dora": True}, 0)],
+    [({}, (2, 1)), ({"lora_dropout": 0.1}, (7, 0)), ({"adapters": 2}, (4, 0)), ({"use_dora": True}, (0, 0))],
     ids=["plain", "dropout", "two adapters", "DoRA"],
 )
 def test_pefts_layers_under_autocast(options, calls):
@@ -119,9 +119,24 @@ def test_pefts_layers_under_autocast(options, calls):
         exact = logits_and_gradients(forward.original, model.double(), ids, autocast=False)
         for three in zip(found, expected, exact, strict=True):
             assert_close_as_eager(*three)
-    assert "".join(codes).count(".lora_linear.") == calls
+    assert tuple("".join(codes).count(name) for name in (".lora_linear.", ".lora_mlp.")) == calls
     idle = {remedy.name for remedy in forward.remedies if not remedy.summary()}
-    assert idle <= ({"lora", "gated-act"} if "use_dora" in options else set())  # DoRA may end the trace at each layer
+    # DoRA may end the trace at each layer.
+    assert idle <= ({"lora", "gated-act"} if "use_dora" in options else {"gated-act"} if calls[1] else set())
+
+
+def test_folded_dropout_is_the_dropout_of_its_remedy_alone():
+    model, ids, codes, results = with_adapters(lora_dropout=0.3), tokens(), [], []
+    for names in (["lora-dropout", "lora"], ["lora-dropout"]):
+        forward, undo = remedied(model, names)
+        forward.remedies[0].build = lambda run, graph, _: codes.append(graph.code) or run
+        results.append(logits_and_gradients(model, model, ids))
+        undo()
+    assert all((ours - theirs).norm() < 0.02 * theirs.norm() for ours, theirs in zip(*results, strict=True))
+    assert [code.count(".masked_input.") for code in codes] == [0, 7] and ".lora_mlp." in codes[0]
+    assert not any("functional.dropout" in code for code in codes)
+    undropped = logits_and_gradients(model.eval(), model, ids)[1]
+    assert (results[0][1] - undropped).norm() > 0.2 * undropped.norm()
 
 
 @pytest.mark.gpu

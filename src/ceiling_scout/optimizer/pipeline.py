@@ -27,6 +27,7 @@ PIPELINE = [
     "sparse-weights",
     "int4",
     "fp8",  # where int4 is allowed too, this takes the layers with many tokens
+    "lora-dropout",
     "lora",
     "matrix-vector",
     "fused-norm",
@@ -43,6 +44,7 @@ PIPELINE = [
     "torch-compile",
     "cuda-graph",
     "fused-loss",  # lazy logits can pass through no compiler or CUDA graph, so its `build` comes after theirs
+    "float32-gradients",  # of the linear layers that all the others have left
     "static-cache",
 ]
 

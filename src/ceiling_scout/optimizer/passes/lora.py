@@ -1,7 +1,8 @@
 """Fold low-rank adapters into the GEMMs of the layers that they adapt, forward and backward.
 
 The adapter's GEMM writes the result, and the layer's own adds to that as it stores its tiles. So no kernel scales,
-casts or adds a tensor of the result's size. Adapters that read one input share their first GEMM.
+casts or adds a tensor of the result's size. Adapters that read one input share their first GEMM. Our kernels take
+low ranks on frozen 16-bit layers; the library's GEMMs take the rest.
 """
 
 import operator
@@ -10,15 +11,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
+from ceiling_scout.compat.fx import is_erased
+from ceiling_scout.kernels.ops.lora.launch import Dropout
+from ceiling_scout.kernels.ops.lora.op import adapted_linear, adapted_mlp, is_supported
 from ceiling_scout.kernels.runtime.library import define_op
 from ceiling_scout.optimizer.fx import nodes as fx
 from ceiling_scout.optimizer.fx.effects import no_side_effects_between
 from ceiling_scout.optimizer.fx.layout import writable
 from ceiling_scout.optimizer.fx.ops import graph_op
 from ceiling_scout.optimizer.fx.replace import inserting_for, substitute
-from ceiling_scout.optimizer.patterns.lora import LoraSite, match_lora
+from ceiling_scout.optimizer.patterns.lora import NO_DROPOUT, LoraMlp, LoraSite, kernels_take, match_lora, match_mlp
 from ceiling_scout.optimizer.remedy import Remedy
 
 
@@ -48,17 +52,35 @@ _sum_of_gemms = define_op(
 @graph_op
 def lora_linear(
     x: Tensor, weights: list[Tensor], biases: list[Tensor | None], downs: list[Tensor], narrow: Tensor | None,
-    ups: list[Tensor], scales: list[float],
+    ups: list[Tensor], scales: list[float], seed: Tensor | None, stream: int, rate: float,
 ) -> list[Tensor]:  # fmt: skip
     """`linear(x, weight, bias) + linear(linear(x, down), up) * scale` for each layer, in the dtype of x.
 
-    For a lone layer, `narrow` may be given in place of `downs`: it is then `linear(x, down)`.
+    For a lone layer, `narrow` may be given in place of `downs`: it is then `linear(x, down)`. Only layers that our
+    kernels take may have a dropout, which the last three arguments give.
     """
-    down = (torch.cat(downs) if len(downs) > 1 else downs[0]).to(x.dtype) if downs else None
-    ups = [up if scale == 1 else up * scale for up, scale in zip(ups, scales, strict=True)]
-    layers = [None if each is None else each.to(x.dtype) for each in (*weights, *ups, *biases)]
-    rows = _Lora.apply(x.flatten(0, -2), down, None if narrow is None else narrow.flatten(0, -2), *layers)
-    return [writable(each.view(*x.shape[:-1], each.shape[1])) for each in rows]
+    rows = x.flatten(0, -2)
+    if downs and is_supported(rows, weights, biases, downs, ups):
+        results = adapted_linear(rows, weights, biases, downs, ups, scales, Dropout(seed, stream, rate))
+    else:
+        down = (torch.cat(downs) if len(downs) > 1 else downs[0]).to(x.dtype) if downs else None
+        ups = [up if scale == 1 else up * scale for up, scale in zip(ups, scales, strict=True)]
+        layers = [None if each is None else each.to(x.dtype) for each in (*weights, *ups, *biases)]
+        results = _Lora.apply(rows, down, None if narrow is None else narrow.flatten(0, -2), *layers)
+    return [_shaped_as(x, each) for each in results]
+
+
+@graph_op
+def lora_mlp(
+    x: Tensor, weights: list[Tensor], biases: list[Tensor | None], downs: list[Tensor], ups: list[Tensor],
+    scales: list[float], seed: Tensor | None, stream: int, rate: float, activation: str,
+) -> Tensor:  # fmt: skip
+    dropout = Dropout(seed, stream, rate)
+    return _shaped_as(x, adapted_mlp(x.flatten(0, -2), weights, biases, downs, ups, scales, dropout, activation))
+
+
+def _shaped_as(x: Tensor, rows: Tensor) -> Tensor:
+    return writable(rows.view(*x.shape[:-1], rows.shape[1]))
 
 
 def _in_three(layers: Sequence[Any]) -> list[Sequence[Any]]:
@@ -108,12 +130,17 @@ class Lora(Remedy):
 
     @fx.adds_no_guards
     def rewrite(self, graph: GraphModule) -> None:
+        sites = _sites(graph)
+        for mlp in reversed([mlp for site in sites.values() if (mlp := match_mlp(site, sites))]):
+            if not any(map(is_erased, mlp.nodes)):
+                _replace_mlp(mlp)
+                self.num_matches += len(mlp.sites)
         groups: list[list[LoraSite]] = []
         latest: dict[object, list[LoraSite]] = {}
-        for site in filter(None, map(match_lora, graph.graph.nodes)):
+        for site in _sites(graph).values():
             end = site.nodes[-1]
             key = (site.base.x, fx.layer_of(end), fx.example(end).requires_grad) if site.down else end
-            if key not in latest or not _can_join(site, latest[key][0]):
+            if key not in latest or not _can_join(site, latest[key]):
                 latest[key] = []
                 groups.append(latest[key])
             latest[key].append(site)
@@ -125,17 +152,34 @@ class Lora(Remedy):
         return f"{self.num_matches} low-rank adapters are folded into their layers' GEMMs" if self.num_matches else None
 
 
-def _can_join(site: LoraSite, first: LoraSite) -> bool:
-    return max(site.weights) < first.nodes[-1] and no_side_effects_between(first.nodes[0], site.nodes[-1])
+def _sites(graph: GraphModule) -> dict[Node, LoraSite]:
+    return {node: site for node in graph.graph.nodes if (site := match_lora(node))}
+
+
+def _can_join(site: LoraSite, group: list[LoraSite]) -> bool:
+    first = group[0]
+    fits = kernels_take([*group, site]) or site.dropout == first.dropout == NO_DROPOUT
+    return fits and max(site.weights) < first.nodes[-1] and no_side_effects_between(first.nodes[0], site.nodes[-1])
+
+
+def _operands(sites: list[LoraSite]) -> tuple[list[Any], list[Any]]:
+    """Those up to the adapters' first matrices, and those from their second."""
+    front = [site.base.weight for site in sites], [site.base.bias for site in sites]
+    back = [site.up.weight for site in sites], [site.scale for site in sites], *sites[0].dropout
+    return [sites[0].base.x, *front, [site.down for site in sites if site.down]], list(back)
+
+
+def _replace_mlp(mlp: LoraMlp) -> None:
+    (front, back), end = _operands(mlp.sites), mlp.nodes[-1]
+    with inserting_for(end):
+        substitute(end, fx.call(end.graph, lora_mlp, *front, *back, mlp.activation))
+    fx.remove(mlp.nodes)
 
 
 def _replace(sites: list[LoraSite]) -> None:
-    first, graph = sites[0], sites[0].base.x.graph
-    layers = [site.base.weight for site in sites], [site.base.bias for site in sites]
-    downs, narrow = [site.down for site in sites if site.down], None if first.down else first.up.x
-    ups = [site.up.weight for site in sites], [site.scale for site in sites]
+    (front, back), first, graph = _operands(sites), sites[0], sites[0].base.x.graph
     with inserting_for(first.nodes[-1]):
-        results = fx.call(graph, lora_linear, first.base.x, *layers, downs, narrow, *ups)
+        results = fx.call(graph, lora_linear, *front, None if first.down else first.up.x, *back)
         for index, site in enumerate(sites):
             substitute(site.nodes[-1], fx.call(graph, operator.getitem, results, index))
     fx.remove(node for site in sites for node in site.nodes)
