@@ -17,7 +17,7 @@ from ceiling_scout.optimizer import plan
 from ceiling_scout.optimizer.search import strategy, trials
 
 FOLDER = Path(os.environ["CEILING_SCOUT_SHARED"]) if "CEILING_SCOUT_SHARED" in os.environ else None
-DRAIN_S = 0.15  # for the kernels that the others have queued
+DRAIN_S = 0.1  # for the kernels that the others have queued
 
 
 def _ledger(group):
@@ -55,13 +55,11 @@ def alone():
             _signal(others, signal.SIGCONT)
 
 
-def time_steps(*args, **options):
-    with alone():
-        return timer.time_steps(*args, **options)
-
+time_steps = alone()(timer.time_steps)
 
 if FOLDER:
     FOLDER.mkdir(parents=True, exist_ok=True)
     _ledger(os.getpgrp()).touch()
-    trials.time_steps = time_steps
+    for method in ("compare", "step_us"):
+        setattr(trials.Trials, method, alone()(getattr(trials.Trials, method)))
     plan.time = strategy.time = SimpleNamespace(monotonic=clock_s)

@@ -54,13 +54,13 @@ def synchronize() -> None:
 
 
 def time_steps(
-    steps: Mapping[str, Work], *, rounds: int = 20, warmup: int = 1, peak_us: float = 0.0
+    steps: Mapping[str, Work], *, rounds: int = 20, warmup: int = 1, peak_us: float = 0.0, warns: bool = True
 ) -> dict[str, Timing]:
     """Synchronized wall time. `peak_us` is the least time the datasheet allows; a faster one is flagged."""
     for _ in range(warmup):
         for step in steps.values():
             step()
-    conditions = Conditions()
+    conditions = Conditions(warns)
     samples: dict[str, list[float]] = {name: [] for name in steps}
     for name in _turns(steps, rounds):
         synchronize()
@@ -129,9 +129,10 @@ class Laps:
 class Conditions:
     """Watches for what spoils a measurement: other work on the card, and throttled clocks."""
 
-    def __init__(self) -> None:
+    def __init__(self, watches: bool = True) -> None:
         synchronize()
-        self._card = f"GPU-{torch.cuda.get_device_properties(torch.cuda.current_device()).uuid}" if gpu_in_use() else ""
+        watches = watches and gpu_in_use()  # asking the driver can take a second
+        self._card = f"GPU-{torch.cuda.get_device_properties(torch.cuda.current_device()).uuid}" if watches else ""
         self._shared = bool(self._card) and nvml.busy_with_other_work(self._card)
         self._throttles: set[str] = set()
         self._looked_s = -math.inf

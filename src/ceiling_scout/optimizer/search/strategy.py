@@ -20,7 +20,7 @@ from ceiling_scout.optimizer.pipeline import known_remedies, make_remedies
 from ceiling_scout.optimizer.remedy import Runnable
 from ceiling_scout.optimizer.search.compile_timeout import CompileTimeout, compiling_until
 from ceiling_scout.optimizer.search.prospect import prospect_of
-from ceiling_scout.optimizer.search.trials import FIRST_ROUNDS, Around, Trials, is_faster
+from ceiling_scout.optimizer.search.trials import FIRST_ROUNDS, Around, Trials, is_faster, leads
 from ceiling_scout.optimizer.tracer import Tracer
 from ceiling_scout.optimizer.verify.checker import DifferentResults
 from ceiling_scout.schema.plan import KeptRemedy, RejectedRemedy
@@ -333,9 +333,12 @@ class Search:
         return max(0, self.budget_s - max(PRUNING_S, self.budget_s / 2))
 
     def _weigh(self, name: str, with_it: Runnable, without: Runnable) -> tuple[bool, str]:
-        before, after = self.trials.compare(without, with_it)
+        remedy = known_remedies()[name]
+        expects_gain = remedy.rewrites() and not (name in DOUBTFUL or remedy.precision)  # and costs nothing to keep
+        before, after = self.trials.compare(without, with_it, expects_gain=expects_gain)
         self.gains[name] = before.median_us / after.median_us
-        helps = not is_faster(before, after) if known_remedies()[name].saves_memory else is_faster(after, before)
+        gains = leads(after, before) if expects_gain else is_faster(after, before)
+        helps = not is_faster(before, after) if remedy.saves_memory else gains
         return helps, f"{duration(after.median_us)} with it, {duration(before.median_us)} without"
 
     def _adopt(self, forward: RemediedForward) -> None:

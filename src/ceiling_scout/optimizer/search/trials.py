@@ -23,9 +23,10 @@ Around = Callable[[], AbstractContextManager[object]]
 WARMUP_CALLS = 3  # enough for every remedy to reach its steady state
 MIN_GAIN = 1.005
 CLOSER_LOOK = 3  # times the rounds, where one side leads but not clearly
-TIMING_S = 0.4  # for each side of a comparison
+TIMING_S = 0.25  # for each side of a comparison
 FIRST_ROUNDS = 4
 MIN_STEPS = 8
+DECIDING_STEPS = 3  # of the stream, for a decision
 CLEAR_RATIO = 1.15  # if one side wins each of the first rounds by this much, no more are needed
 
 
@@ -56,30 +57,33 @@ class Trials:
         return error
 
     def compare(
-        self, first: Runnable, second: Runnable, *, to_report: bool = False, around_first: Around = nullcontext
-    ) -> tuple[Timing, Timing]:
+        self, first: Runnable, second: Runnable, *, to_report: bool = False, around_first: Around = nullcontext,
+        expects_gain: bool = False,
+    ) -> tuple[Timing, Timing]:  # fmt: skip
         """The mean step of two warm forwards, side by side. A figure to report gets more rounds than a decision."""
-        passes = {"first": lambda: self.run(first, around_first), "second": lambda: self.run(second)}
-        steps = len(self.stream.steps)
+        trials = self if to_report else self.on(self.stream.steps[:DECIDING_STEPS])
+        passes = {"first": lambda: trials.run(first, around_first), "second": lambda: trials.run(second)}
+        steps = len(trials.stream.steps)
 
         def timed(rounds: int) -> list[Timing]:
-            timings = time_steps(passes, rounds=rounds, warmup=0).values()
+            timings = time_steps(passes, rounds=rounds, warmup=0, warns=to_report).values()
             return [Timing(tuple(us / steps for us in each.samples_us), each.warnings) for each in timings]
 
-        one, other = timed(FIRST_ROUNDS)
+        one, other = timed(FIRST_ROUNDS if to_report else FIRST_ROUNDS // 2)
         ratios, slower_s = _ratios(one, other), steps * max(one.median_us, other.median_us) / 1e6
         is_plain = min(ratios) > CLEAR_RATIO or max(ratios) < 1 / CLEAR_RATIO
         if is_plain and (not to_report or slower_s > TIMING_S):
             return one, other
-        rounds = min(100, max(MIN_STEPS // steps, round((2 if to_report else 1) * TIMING_S / slower_s)))
-        if rounds > FIRST_ROUNDS:
+        rounds = min(100, max(FIRST_ROUNDS, MIN_STEPS // steps, round((3 if to_report else 1) * TIMING_S / slower_s)))
+        if rounds > len(ratios):
             one, other = timed(rounds)
-        if _leans(one, other) or _leans(other, one):  # else noise would drop one small gain after another
-            one, other = timed(CLOSER_LOOK * max(rounds, FIRST_ROUNDS))
+        # Else noise would drop one small gain after another.
+        if _leans(one, other) or (_leans(other, one) and not expects_gain):
+            one, other = timed(CLOSER_LOOK * rounds)
         return one, other
 
     def step_us(self, forward: Runnable) -> float:
-        timing = time_steps({"only": lambda: self.run(forward)}, rounds=1, warmup=0)["only"]
+        timing = time_steps({"only": lambda: self.run(forward)}, rounds=1, warmup=0, warns=False)["only"]
         return timing.median_us / len(self.stream.steps)
 
     def peak_bytes(self, forward: Runnable) -> int:
@@ -106,8 +110,12 @@ def is_faster(one: Timing, other: Timing) -> bool:
     return statistics.median(ratios) >= MIN_GAIN and won >= min(0.75, 0.5 + len(ratios) ** -0.5)
 
 
+def leads(one: Timing, other: Timing) -> bool:
+    return statistics.median(_ratios(one, other)) >= MIN_GAIN
+
+
 def _leans(one: Timing, other: Timing) -> bool:
-    return statistics.median(_ratios(one, other)) >= MIN_GAIN and not is_faster(one, other)
+    return leads(one, other) and not is_faster(one, other)
 
 
 def _ratios(one: Timing, other: Timing) -> list[float]:
