@@ -234,6 +234,8 @@ def test_other_decoders_with_our_kernels(build):
     assert_same(model, eager, tokens(2, 7), attention_mask=padding_mask(2, 7).flip(1), pad_token_id=0)
     masks, *others = plan_of(model).remedies
     assert last_step(model).replay and all(remedy.summary() for remedy in others)
+    code = last_step(model)._graph[0].__self__.code
+    assert "arange" not in code and ".cos()" not in code
     assert not masks.summary()  # only decode steps are traced here, and they keep their mask
 
 
@@ -256,6 +258,7 @@ def test_a_llama_layer_takes_few_kernels():
     calls = [event for event in profile.events() if event.name.startswith("ceiling_scout")]
     ours = [call.name.split("::")[1] for call in calls if not any(child in calls for child in call.cpu_children)]
     assert sum(event.name == "aten::rsqrt" for event in profile.events()) == 1  # the last norm, outside the layer
+    ours = [name for name in ours if name not in ("decode_mask", "rotary_tables")]
     assert ours[:6] == ["matrix_vector", "rotary", "store_and_attend", *["matrix_vector"] * 3]
     assert not {"aten::linear", "aten::index_copy_", "aten::silu"} & {event.name for event in profile.events()}
 
@@ -509,9 +512,9 @@ def test_tokens_follow_one_another_with_no_call_of_the_model_as_the_cache_grows(
     prompt, options = tokens(3, 6), {"attention_mask": padding_mask(3, 6).flip(1), "max_new_tokens": 18}
     end = eager.generate(prompt, **options)[1, 9].item()
     for more in ({}, {}, {"do_sample": True, "top_p": 0.8, "repetition_penalty": 1.2}):
-        calls.clear()
-        found = assert_same_tokens(model, eager, prompt, eos_token_id=end, **options, **more)
-    assert found.shape[1] == 24 and len(calls) == 2  # one for each capacity
+        assert assert_same_tokens(model, eager, prompt, eos_token_id=end, **options, **more).shape[1] == 24
+    # Three to capture each capacity's graph, and then one for each call's guards.
+    assert last_step(model).buffers.capacity == 32 and len(calls) == 3 + 3 + 2
 
 
 def llava():

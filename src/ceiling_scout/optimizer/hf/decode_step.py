@@ -35,6 +35,7 @@ from ceiling_scout.utils.user_code import describe_failure
 CACHE = next(name for name in ("cache", "past_key_values") if name in CausalLMOutputWithPast.__dataclass_fields__)
 ENCODER_OUTPUTS, ENCODER_STATES = "encoder_outputs", "encoder_last_hidden_state"
 CAPTURED_ON = ("cuda",)
+_MEDIA_LAYOUT = ("_grid_thw", "_per_grid_ts", "image_sizes", "mm_token_type_ids")
 
 # The thread of each `generate` under way. Its syncs would pass for ours, and its sampling would fail in our capture.
 GENERATING: list[int] = []
@@ -75,6 +76,14 @@ def layout_of(inputs: dict[str, Any], names: InputNames, length: int, device: to
         elif name not in (CACHE, names.mask, names.source_mask):
             layout.append((name, value))
     return frozenset(layout)
+
+
+def without_media_layout(inputs: dict[str, Any], names: InputNames) -> dict[str, Any]:
+    """Where the prompt's images lie. A model reads that only to encode them or to work out positions."""
+    others = {name: value for name, value in inputs.items() if not name.endswith(_MEDIA_LAYOUT)}
+    tensors = {name for name, value in others.items() if isinstance(value, Tensor)}
+    is_one_token = names.ids in tensors and inputs[names.ids].shape[1:] == (1,)
+    return others if is_one_token and names.positions in tensors and tensors <= set(names) else inputs
 
 
 def source_length(inputs: dict[str, Any]) -> int:

@@ -110,6 +110,7 @@ class Decoder:
         has_hooks, length = self.has_hooks(), call.cache.get_seq_length() if call.cache is not None else 0
         if not length and not has_hooks and static_cache.is_dynamic(call.cache):
             return self._first_call(call, inputs)
+        inputs = decode_step.without_media_layout(inputs, self._names) if length else inputs
         step = self._step_for(call, inputs, length) if length and not call.is_given_up else None
         if step and step.is_padded and self._hides_padding is None:
             self._hides_padding = step.hides_padding(self._traced_step, inputs, length)

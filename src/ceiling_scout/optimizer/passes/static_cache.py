@@ -10,6 +10,8 @@ from torch.fx import GraphModule
 
 from ceiling_scout.compat.torch import FOR_CUDA_GRAPHS, require_symbols
 from ceiling_scout.compat.transformers import require_generation_loops, takes_static_cache
+from ceiling_scout.optimizer.fx import nodes as fx
+from ceiling_scout.optimizer.hf.prologue import fuse_prologue
 from ceiling_scout.optimizer.remedy import Remedy, Runnable, model_device
 from ceiling_scout.optimizer.runtime.cudagraph import DECODE_STEP, why_not_capturable
 from ceiling_scout.utils.errors import MissingSymbol
@@ -44,6 +46,15 @@ class StaticCache(Remedy):
             return self.decoder.forward(*args, **inputs) if self.decoder else forward(*args, **inputs)
 
         return decoding_forward
+
+    @classmethod
+    def rewrites(cls) -> bool:
+        return False  # that is the least of it, so a search must not drop it with the rewrites
+
+    @fx.adds_no_guards
+    def rewrite(self, graph: GraphModule) -> None:
+        if DECODE_STEP.get():
+            fuse_prologue(graph)
 
     def build(self, run: Runnable, graph: GraphModule, example_inputs: Sequence[Any]) -> Runnable:
         return functools.partial(_run_graph, run)
