@@ -13,7 +13,6 @@ from ceiling_scout.utils.runtime import patch_attr
 PRIVATE = {
     "sample_loop": "transformers.generation:GenerationMixin._sample",
     "beam_search_loop": "transformers.generation:GenerationMixin._beam_search",
-    "encoding_step": "transformers.generation:GenerationMixin._prepare_encoder_decoder_kwargs_for_generation",
     "prefill_step": "transformers.generation:GenerationMixin._prefill",
     "kwargs_update": "transformers.generation:GenerationMixin._update_model_kwargs_for_generation",
     "get_model_conversion_mapping": "transformers.conversion_mapping:get_model_conversion_mapping",
@@ -28,8 +27,9 @@ REQUEST_ENTRIES = (
 )
 SAMPLE_LOOP = "_sample"  # greedy decoding too
 KWARGS_UPDATE = "_update_model_kwargs_for_generation"
-ENCODING = "_prepare_encoder_decoder_kwargs_for_generation"
-_LOOPS = (SAMPLE_LOOP, "_beam_search", ENCODING)
+# What calls the encoder, before and after its renaming. Without either, the encoder runs as written.
+ENCODING = ("_prepare_encoder_decoder_kwargs_for_generation", "_prepare_text_encoder_decoder_kwargs_for_generation")
+_LOOPS = (SAMPLE_LOOP, "_beam_search", *ENCODING)
 
 Loop = Callable[..., Any]
 
@@ -48,7 +48,7 @@ def resolve(path: str) -> Any:
 
 
 def require_generation_loops() -> None:
-    for name in ("sample_loop", "beam_search_loop", "encoding_step", "prefill_step", "kwargs_update"):
+    for name in ("sample_loop", "beam_search_loop", "prefill_step", "kwargs_update"):
         resolve(PRIVATE[name])
 
 
@@ -60,7 +60,7 @@ class LoopPatch:
         self._patched: dict[str, tuple[Loop, Loop]] = {}  # ours, and the loop that it replaced
 
     def install(self) -> None:
-        for name in set(_LOOPS) - set(self._patched):
+        for name in (set(_LOOPS) & set(vars(self._mixin))) - set(self._patched):
             loop = getattr(self._mixin, name)
             self._patched[name] = self._wrap(loop, name), loop
             setattr(self._mixin, name, self._patched[name][0])

@@ -40,7 +40,7 @@ def decoding_with(decoder: Decoder) -> Iterator[None]:
 
 
 def _in_place_of(method: Runnable, name: str) -> Runnable:
-    return functools.wraps(method)(_planned_encoding(method) if name == ENCODING else _planned_loop(method, name))
+    return functools.wraps(method)(_planned_encoding(method) if name in ENCODING else _planned_loop(method, name))
 
 
 def _planned_loop(loop: Runnable, name: str) -> Runnable:

@@ -62,7 +62,11 @@ class Prefill:
 
 
 def _is_media(value: Any) -> bool:
-    return isinstance(value, list | tuple | dict) or (isinstance(value, Tensor) and value.is_floating_point())
+    return _holds_more(value) or (isinstance(value, Tensor) and value.is_floating_point())
+
+
+def _holds_more(value: Any) -> bool:
+    return isinstance(value, list | tuple | dict) and bool(value)
 
 
 def _is_one_batch(inputs: dict[str, Any]) -> bool:
@@ -71,7 +75,7 @@ def _is_one_batch(inputs: dict[str, Any]) -> bool:
     ]
     tensors = [part for part in parts if isinstance(part, Tensor)]
     return (
-        not any(isinstance(part, list | tuple | dict) for part in parts)
+        not any(map(_holds_more, parts))
         and all(each.ndim == 2 or (each.ndim > 2 and each.is_floating_point()) for each in tensors)
         and len({len(each) for each in tensors}) == 1
     )

@@ -45,4 +45,4 @@ class Shortener:
                     self.has_cut = True
             return loop(model, *args, **options)
 
-        return loop if name == ENCODING else short_loop
+        return loop if name in ENCODING else short_loop
