@@ -102,7 +102,7 @@ GATHER_SCATTER = Pattern(
 )  # fmt: skip
 GROUP_NORM = Pattern("group-norm", None, "group-norm", None, FLOATS, max_width=8192, inference_only=True)  # channels
 # The width is that of a key. With a wider one the state does not fit in registers.
-LINEAR_SCAN = Pattern("linear-scan", None, "linear-scan", None, FLOATS, max_width=256)
+LINEAR_SCAN = Pattern("linear-scan", "scan-fallback", "linear-scan", None, FLOATS, max_width=256)
 CAUSAL_CONV = Pattern("causal-conv", None, "causal-conv", None, FLOATS, max_width=16)  # taps, which are unrolled
 CHAIN = Pattern("chain", "fusible-chain", "torch-compile")
 

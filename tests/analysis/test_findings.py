@@ -21,6 +21,7 @@ def test_every_code_of_the_contract_has_a_rule():
         "unaligned-gemm", "fp32-matmul", "nchw-layout", "launch-bound", "host-sync", "input-bound", "recompile",
         "pageable-copy", "unfused-optimizer", "written-out-attention", "slow-attention-backend", "fusible-chain",
         "wave-quantization", "sparse-weights", "exposed-collective", "straggler", "padding", "weight-cast",
+        "scan-fallback",
     }  # fmt: skip
 
 

@@ -20,6 +20,7 @@ PAIRS = [
     for pattern in catalog.PATTERNS.values()
     if pattern.finding and pattern.remedy and known_remedies()[pattern.remedy].rewrites()
     if pattern.name not in NEEDS_A_RUN
+    if pattern is not catalog.LINEAR_SCAN  # only our own tracer finds it: see test_hybrids.py
 ]
 
 

@@ -29,6 +29,7 @@ TOPICS = {
     r"|attention kernel|online softmax",
     "slow-attention-backend": r"flash ?attention|flashinfer|flex ?attention|attention (kernel|backend)|sdpa"
     r"|(cudnn|paged) ?attention",
+    "scan-fallback": r"mamba|state space (model|duality)|delta ?(rule|net)|linear attention|selective scan",
     "fusible-chain": r"(kernel|operator|op|epilogue|loop|graph) fusion|fus(ed|ing|es) (\w+ )?(kernel|operat|epilogue)"
     r"|epilogue|torchinductor|mega ?kernel",
     "wave-quantization": r"(wave|tile) quantization|stream k\b|split k\b|tile (size|schedul|shape)|tail effect"
