@@ -34,6 +34,7 @@ def delta_rule_training():
 def test_the_fallback_is_named(model, name):
     report = predict(f"{__file__}:{model}", [named_gpu("H100")], Request())
     (finding,) = findings(report, "scan-fallback")
+    assert finding is report.findings[0]
     assert finding.why.startswith(name) and "in 2 places" in finding.why and finding.remedy == "linear-scan"
 
 

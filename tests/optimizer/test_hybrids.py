@@ -1,12 +1,15 @@
 """Scans and causal convolutions in transformers' hybrids, and in functions that only look like them."""
 
+import copy
+
 import pytest
 import torch
 import transformers as T
+from imitated_graphs import imitate_graphs
 from kernel_checks import DEVICE
 from small_models import remedied
 
-from ceiling_scout.optimizer.patterns.whole_calls import whole_call
+from ceiling_scout.optimizer.hf import decode_step, static_cache
 
 REMEDIES = ["causal-conv", "linear-scan"]
 SMALL = {"vocab_size": 64, "hidden_size": 16, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
@@ -55,10 +58,6 @@ def assert_near(found, expected):
     assert found.dtype == expected.dtype and (found - expected).norm() <= 1e-4 * expected.norm() + 1e-7
 
 
-def whole_calls(forward):
-    return [node.target.__name__ for graph in forward.tracer.graphs for node in graph.graph.nodes if whole_call(node)]
-
-
 @pytest.mark.parametrize("name", CONFIGS)
 @torch.no_grad()
 def test_one_trace_serves_any_length(name):
@@ -93,3 +92,41 @@ def test_decoding_updates_the_state_in_place(name, monkeypatch, capsys):
     step = capsys.readouterr().err.split("class ")[-1]
     assert "scout.scan_." in step and "scout.short_conv_." in step and "as_written" not in step
     assert ".clone()" not in step.partition("scout.scan_.")[0].partition("scout.short_conv_.")[2]
+
+
+@pytest.fixture
+def graphs(monkeypatch):
+    imitate_graphs(monkeypatch)
+    monkeypatch.setattr(static_cache, "MIN_CAPACITY", 16)
+    monkeypatch.setattr(decode_step, "CAPTURED_ON", (DEVICE,))
+
+
+def assert_generates_alike(model, eager, batch, length, **options):
+    ids, mask = tokens(batch, length), torch.ones(batch, length, dtype=torch.int64, device=DEVICE)
+    mask[1:, :2] = 0
+    options |= {"attention_mask": mask, "max_new_tokens": 7, "min_new_tokens": 7}
+    found, expected = (each.generate(ids * mask, **options) for each in (model, eager))
+    if options.get("return_dict_in_generate"):
+        assert_near(torch.stack(found.logits), torch.stack(expected.logits))
+    else:
+        assert torch.equal(found, expected)
+    return found, expected
+
+
+@pytest.mark.filterwarnings("error:Ceiling Scout")
+@pytest.mark.parametrize("name", ["qwen3_5", "nemotron_h", "falcon_h1"])
+def test_generate_replays_a_captured_step(name, graphs):
+    eager = copy.deepcopy(model := hybrid(name))
+    forward, _ = remedied(model, ["unpad", *REMEDIES, "static-cache"])
+    full = {"return_dict_in_generate": True, "output_logits": True}
+    results = assert_generates_alike(model, eager, 3, 6, **full)
+    assert_generates_alike(model, eager, 3, 13)
+    assert_generates_alike(model, eager, 1, 5)
+    assert_generates_alike(model, eager, 2, 5, num_beams=2)
+    decoder = forward.remedies[-1].decoder
+    assert decoder.steps_taken == 4 * 6 and all(step.replay for step in decoder.steps.values())
+    assert len(forward.tracer.graphs) == 2
+    ours, theirs = (each[decode_step.CACHE] for each in results)  # later calls have not written to it
+    assert ours.get_seq_length() == theirs.get_seq_length()
+    for pair in zip(static_cache.tensors_of(ours), static_cache.tensors_of(theirs), strict=True):
+        assert_near(*pair)

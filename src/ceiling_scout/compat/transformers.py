@@ -128,7 +128,10 @@ def is_users_cache(cache: Any) -> bool:
 
 
 def takes_static_cache(model: Any) -> bool:
-    return getattr(model, "_can_compile_fullgraph", False)
+    """Layers with both attention and a scan say no only because transformers once had no static cache for them."""
+    return getattr(model, "_can_compile_fullgraph", False) or "hybrid" in (
+        getattr(getattr(model, "config", None), "layer_types", None) or ()
+    )
 
 
 def attention_implementation(config: Any) -> str:

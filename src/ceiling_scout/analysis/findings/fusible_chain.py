@@ -7,6 +7,7 @@ from ceiling_scout import catalog
 from ceiling_scout.analysis.evidence import Evidence
 from ceiling_scout.analysis.findings._kernel_trials import kernel_trials
 from ceiling_scout.analysis.findings._our_kernels import PACKAGE, Use, use_for
+from ceiling_scout.analysis.findings._scans import rows_in_plain_scans
 from ceiling_scout.analysis.findings._trials import chain_of, fusion_trial
 from ceiling_scout.analysis.findings._wording import counted
 from ceiling_scout.analysis.fusion.patterns import ACTIVATIONS
@@ -96,8 +97,10 @@ def _trials(subject: str, chosen: dict[Planned, int], evidence: Evidence) -> Ite
 def _by_fix(evidence: Evidence) -> dict[tuple[str, Verdict], dict[Planned, int]]:
     """One finding for each kernel of ours or other fix. All that is left to the compiler makes one more."""
     by_subject: dict[tuple[str, Verdict], dict[Planned, int]] = defaultdict(dict)
+    in_scans = rows_in_plain_scans(evidence)  # they have a finding of their own, as attention has
     for planned, repeats in evidence.fusions.chosen.items():
-        if planned.fusion.kind != "attention":
+        scans_us = sum(row.call_us for row in planned.fusion.rows if row in in_scans)
+        if planned.fusion.kind != "attention" and 2 * scans_us <= planned.fusion.now_us:
             by_subject[_subject(planned, evidence), planned.verdict][planned] = repeats
     least_us = evidence.settings.least_saving * (evidence.timeline.step_us or 0) * evidence.timeline.steps
     by_fix: dict[tuple[str, Verdict], dict[Planned, int]] = defaultdict(dict)

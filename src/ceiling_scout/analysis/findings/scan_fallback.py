@@ -1,69 +1,42 @@
-import itertools
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 
 from ceiling_scout import catalog
 from ceiling_scout.analysis.evidence import Evidence
+from ceiling_scout.analysis.findings._scans import plain_scans
 from ceiling_scout.analysis.findings._wording import counted
 from ceiling_scout.analysis.op_stats import Row
 from ceiling_scout.analysis.rule import Claim, Rule
 from ceiling_scout.utils.text import duration
 
 # Our kernels' time, as that of so many passes over the scan's output in 16 bits.
-PASSES = {"forward": 12, "backward": 40}
+FORWARD_PASSES, BACKWARD_PASSES = 12, 40
 
 _FIX = "plan = ceiling_scout.optimize(model, step)  # or install fla for the delta rule, mamba-ssm for Mamba-2"
 
 
 def detect(evidence: Evidence) -> Iterator[Claim]:
-    ops, row_of, roofs = evidence.workload.ops, evidence.row_of, evidence.roofs
-    if not roofs or not (decays := _pairwise_decays(evidence.rows)):
+    if not (roofs := evidence.roofs):
         return
-    on_decays = {row for row in evidence.rows if any(tensor.shape in decays for tensor in row.tensors)}
-    projections = [place for place, row in enumerate(row_of) if row.gemm and not row.is_batched]
-    saved_us: dict[Row, float] = Counter()  # type: ignore[assignment]
-    now_us, scans, is_delta_rule = 0.0, 0, False
-    for before, after in itertools.pairwise(projections):
-        if on_decays.isdisjoint(row_of[before:after]):
-            continue
-        inside = [place for place in range(before, after) if _is_by_head(row_of[place])]
-        times_us = [
-            (row_of[place], sum(kernel.duration_us for kernel in ops[place].kernels))
-            for place in range(inside[0], inside[-1] + 1)
-        ]
-        phase, total_us = ops[inside[0]].phase, sum(us for _, us in times_us)
-        # The projection of the scan's output. Its GEMMs of the backward pass have the same three sides.
-        gemm = row_of[before if phase == "backward" else after].gemm
-        assert gemm
-        values = gemm.m * gemm.k if phase == "forward" else max(gemm.m * gemm.k, gemm.k * gemm.n)
-        if (ours_us := PASSES.get(phase, 0) * roofs.memory_us(2 * values)) < total_us:
-            for row, us in times_us:
-                saved_us[row] += us * (1 - ours_us / total_us)
-            now_us, scans = now_us + total_us, scans + (phase == "forward")
-            is_delta_rule |= any("triangular" in row.name or row.name == "triu" for row, _ in times_us)
-    if scans:
-        steps, name = evidence.timeline.steps, "The gated delta rule" if is_delta_rule else "Mamba-2's scan"
+    saved_us, now_us, count = defaultdict[Row, float](float), 0.0, 0
+    for scan in plain_scans(evidence):
+        times_us = [sum(kernel.duration_us for kernel in evidence.workload.ops[place].kernels) for place in scan.places]
+        ours_us = (BACKWARD_PASSES if scan.is_backward else FORWARD_PASSES) * roofs.memory_us(2 * scan.values)
+        if ours_us < (total_us := sum(times_us)):
+            for place, us in zip(scan.places, times_us, strict=True):
+                saved_us[evidence.row_of[place]] += us * (1 - ours_us / total_us)
+            now_us, count = now_us + total_us, count + (not scan.is_backward)
+    if count:
+        is_delta_rule = any("triangular" in row.name or row.name == "triu" for row in saved_us)
+        name, steps = "The gated delta rule" if is_delta_rule else "Mamba-2's scan", evidence.timeline.steps
         yield Claim(
             title="Use a fused scan",
-            why=f"{name} runs as plain PyTorch ops in {counted(max(1, round(scans / steps)), 'place')}, as transformers "
-            f"does when no kernel package is installed: {duration(now_us / steps)}.",
+            why=f"{name} runs as plain PyTorch ops in {counted(max(1, round(count / steps)), 'place')}, "
+            f"as in transformers when no kernel package is installed: {duration(now_us / steps)}.",
             fix=f"Put kernels in its place:\n{_FIX}",
             device_us=dict(saved_us),
             pattern=catalog.LINEAR_SCAN,
         )
-
-
-def _pairwise_decays(rows: list[Row]) -> set[tuple[int, ...]]:
-    """Shapes (batch, heads, chunks, size, size) that are exponentiated, where the log decays were summed by chunk."""
-
-    def shapes(name: str) -> set[tuple[int, ...]]:
-        return {row.tensors[0].shape for row in rows if row.name == name and row.tensors}
-
-    return {(*shape, shape[-1]) for shape in shapes("cumsum") if len(shape) == 4} & shapes("exp")
-
-
-def _is_by_head(row: Row) -> bool:
-    return row.family != "conv" and (row.is_batched or any(len(tensor.shape) >= 4 for tensor in row.tensors))
 
 
 RULE = Rule(

@@ -107,7 +107,7 @@ class Decoder:
         call, forward = self._call, self._forward
         if call is None or args or call.thread != threading.get_ident() or inputs.get(CACHE) is not call.cache:
             return forward(*args, **inputs)
-        has_hooks, length = self.has_hooks(), call.cache.get_seq_length() if call.cache is not None else 0
+        has_hooks, length = self.has_hooks(), static_cache.length_of(call.cache) if call.cache is not None else 0
         if not length and not has_hooks and static_cache.is_dynamic(call.cache):
             return self._first_call(call, inputs)
         inputs = decode_step.without_media_layout(inputs, self._names) if length else inputs

@@ -24,12 +24,14 @@ from transformers.cache_utils import (
 
 from ceiling_scout.compat.torch import foreach_copy_, foreach_zero_
 from ceiling_scout.kernels.runtime.device import next_power_of_two
+from ceiling_scout.optimizer.hf import recurrent_states
 from ceiling_scout.optimizer.runtime.stand_ins import Shown
 
 MIN_CAPACITY = 256
 MAX_IDLE_CALLS = 16  # in a row that need under a quarter of the memory, which is then given back
 
 Shape = tuple[int, ...]
+_KINDS = (DynamicLayer, DynamicSlidingWindowLayer, *recurrent_states.KINDS)
 
 
 def capacity_for(length: int) -> int:
@@ -46,25 +48,28 @@ def rows_for(batch: int) -> int:
 
 def is_dynamic(cache: Any) -> bool:
     own = cache.self_attention_cache if type(cache) is EncoderDecoderCache else cache
-    kinds = (DynamicLayer, DynamicSlidingWindowLayer)
-    return type(own) is DynamicCache and not own.offloading and all(type(layer) in kinds for layer in own.layers)
+    return type(own) is DynamicCache and not own.offloading and all(type(layer) in _KINDS for layer in own.layers)
 
 
 def can_back(cache: Any) -> bool:
     """Only plain caches that hold something: subclasses keep state that we know nothing of."""
     if type(cache) is not EncoderDecoderCache:
-        return _is_plain(cache, (DynamicLayer, DynamicSlidingWindowLayer))
+        return _is_plain(cache, _KINDS)
     return can_back(cache.self_attention_cache) and _is_plain(cache.cross_attention_cache, (DynamicLayer,))
 
 
 def _is_plain(cache: Any, kinds: tuple[type, ...]) -> bool:
     if type(cache) is not DynamicCache or cache.offloading or any(type(layer) not in kinds for layer in cache.layers):
         return False
-    filled = _filled(cache)
-    return bool(filled) and all(
-        layer.get_seq_length() == cache.get_seq_length() > 0 and not getattr(layer, "record_past", False)
-        for layer in cache.layers[: len(filled)]
-    )
+    if not (filled := _filled(cache)) or any(getattr(layer, "record_past", False) for layer in cache.layers):
+        return False
+    return all(layer.get_seq_length() == length_of(cache) > 0 for layer in _with_keys(cache)[: len(filled)])
+
+
+def length_of(cache: Any) -> int:
+    """A hybrid's linear layers count on the device, if at all."""
+    layers = _with_keys(cache) if recurrent_states.layers_of(cache) else []
+    return (layers[0] if layers else cache).get_seq_length()
 
 
 def layers_of(cache: Any) -> tuple[list[Any], list[Any]]:
@@ -76,23 +81,31 @@ def layers_of(cache: Any) -> tuple[list[Any], list[Any]]:
 
 def _filled(cache: Any) -> list[Any]:
     """A decoder's cache may have as many layers as its deeper encoder."""
-    return [layer for layer in cache.layers if layer.keys is not None]
+    return [layer for layer in _with_keys(cache) if layer.keys is not None]
+
+
+def _with_keys(cache: Any) -> list[Any]:
+    return [layer for layer in cache.layers if hasattr(layer, "keys")]
 
 
 def tensors_of(cache: Any) -> list[Tensor]:
+    return _keys_and_values(cache) + recurrent_states.states_of(cache)
+
+
+def _keys_and_values(cache: Any) -> list[Tensor]:
     return [tensor for layers in layers_of(cache) for layer in layers for tensor in (layer.keys, layer.values)]
 
 
 def layout_of(cache: Any) -> tuple[tuple[object, ...], ...]:
-    tensors = tensors_of(cache)
-    rows = rows_for(tensors[0].shape[0])
-    return tuple((rows, each.shape[1], each.shape[3], each.dtype, each.device) for each in tensors)
+    pairs = zip(buffer_shapes(cache, 0, 0), tensors_of(cache), strict=True)
+    return tuple((shape, each.dtype, each.device) for shape, each in pairs)
 
 
 def buffer_shapes(cache: Any, capacity: int, cross_capacity: int) -> list[Shape]:
     own = 2 * len(layers_of(cache)[0])
-    lengths = ((each, capacity if index < own else cross_capacity) for index, each in enumerate(tensors_of(cache)))
-    return [(rows_for(len(each)), each.shape[1], length, each.shape[3]) for each, length in lengths]
+    lengths = ((each, capacity if at < own else cross_capacity) for at, each in enumerate(_keys_and_values(cache)))
+    shapes = [(rows_for(len(each)), each.shape[1], length, each.shape[3]) for each, length in lengths]
+    return shapes + [(rows_for(len(each)), *each.shape[1:]) for each in recurrent_states.states_of(cache)]
 
 
 class Arena:
@@ -132,9 +145,9 @@ class Buffers:
     """Cross-attention's keys and values are copied in once, and padded with zeros. Rows past the batch are filler."""
 
     def __init__(self, cache: Any, tensors: list[Tensor]) -> None:
-        own = 2 * len(layers_of(cache)[0])
-        self.tensors, self.own, self.cross = tensors, tensors[:own], tensors[own:]
-        self.capacity, self.cross_capacity = tensors[0].shape[2], tensors[-1].shape[2] if self.cross else 0
+        own, both = 2 * len(layers_of(cache)[0]), len(_keys_and_values(cache))
+        self.tensors, self.own, self.cross, self.states = tensors, tensors[:own], tensors[own:both], tensors[both:]
+        self.capacity, self.cross_capacity = tensors[0].shape[2], self.cross[0].shape[2] if self.cross else 0
         with torch.inference_mode(False):
             self.position = torch.zeros(1, dtype=torch.int64, device=tensors[0].device)
         self._views: list[Tensor] = []
@@ -148,14 +161,16 @@ class Buffers:
     def load(self, cache: Any) -> None:
         if not self._views:
             foreach_zero_(self.tensors)  # a mask does not hide a NaN that an earlier sequence left
-        length, held = cache.get_seq_length(), tensors_of(cache)
+        length, held = length_of(cache), tensors_of(cache)
         self.batch = len(held[0])
         places = [
             self._real_rows(buffer).narrow(2, length - tensor.shape[2] if index < len(self.own) else 0, tensor.shape[2])
-            for index, (buffer, tensor) in enumerate(zip(self.tensors, held, strict=True))
+            for index, (buffer, tensor) in enumerate(zip(self.own + self.cross, held, strict=False))
         ]
-        foreach_copy_(places, held)
-        self._views = places
+        states = list(map(self._real_rows, self.states))
+        self._views = places + states
+        foreach_copy_(self._views, held)
+        recurrent_states.put_states(recurrent_states.layers_of(cache), states)
         for index, layer in enumerate(itertools.chain(*layers_of(cache))):
             layer.keys, layer.values = places[2 * index : 2 * index + 2]
 
@@ -163,6 +178,8 @@ class Buffers:
         own = [shown(each, 0, 2, is_large=True) for each in self.own]
         pairs = zip(own[::2], own[1::2], layers_of(cache)[0], strict=True)
         static = _Static([_Layer(keys, values, self.position, layer.is_sliding) for keys, values, layer in pairs])
+        if recurrent_states.layers_of(cache):
+            static.layers = self._among_states(static.layers, cache, shown)
         if not self.cross:
             return static
         cross = Cache(layers=[DynamicLayer() for _ in self.cross[::2]])
@@ -181,12 +198,29 @@ class Buffers:
             layer.keys, layer.values = keys.narrow(2, length - count, count), values.narrow(2, length - count, count)
             views += (layer.keys, layer.values)
         self._views[: len(views)] = views
+        recurrent_states.set_length(cache, length)
 
     def let_go(self, cache: Any | None) -> None:
         """The cache, if anyone will read it again, gets memory of its own."""
         for layer in () if cache is None else itertools.chain(*layers_of(cache)):
             layer.keys, layer.values = layer.keys.clone(), layer.values.clone()
+        recurrent_states.put_states(
+            recurrent_states.layers_of(cache), [state.clone() for state in recurrent_states.states_of(cache)]
+        )
         self._views = []
+
+    def _among_states(self, attention: list[Any], cache: Any, shown: Shown) -> list[Any]:
+        """A hybrid's layers, in their order."""
+        layers, waiting = list[Any](), iter(attention)
+        for layer in cache.layers:
+            ours: Any = next(waiting) if hasattr(layer, "keys") else object.__new__(recurrent_states.StateLayer)
+            if type(layer) in recurrent_states.KINDS:
+                ours = _BothLayer(ours.keys, ours.values, self.position, False) if hasattr(layer, "keys") else ours
+                ours.take_after(layer, self.position)
+            layers.append(ours)
+        states = [shown(each, 0, is_large=True) for each in self.states]
+        recurrent_states.put_states([each for each in layers if isinstance(each, recurrent_states.StateLayer)], states)
+        return layers
 
     def _real_rows(self, buffer: Tensor) -> Tensor:
         return buffer if self.batch == self.rows else buffer[: self.batch]
@@ -214,6 +248,10 @@ class _Layer(StaticLayer):
 
     def get_seq_length(self) -> Any:
         return self.position[0] + 1 if self.is_written else self.position[0]
+
+
+class _BothLayer(_Layer, recurrent_states.StateLayer):
+    """For attention and a scan side by side."""
 
 
 class _Static(StaticCache):

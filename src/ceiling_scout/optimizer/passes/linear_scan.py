@@ -5,6 +5,7 @@ from typing import Any
 
 from torch.fx import GraphModule, Node
 
+from ceiling_scout.compat.torch import tree_leaves
 from ceiling_scout.optimizer.fx import nodes as fx
 from ceiling_scout.optimizer.fx.effects import no_side_effects_between
 from ceiling_scout.optimizer.fx.replace import inserting_for
@@ -20,7 +21,7 @@ class LinearScan(WholeCallRemedy):
         super().rewrite(graph)
         for node in [node for node in graph.graph.nodes if node.target in (scan, scan_)]:
             _share_heads(node)
-            if node.args[0] is not None and not any(fx.example(each).requires_grad for each in node.all_input_nodes):
+            if node.args[0] is not None and not any(each.requires_grad for each in tree_leaves(fx.example(node))):
                 (_write_in_place if node.target is scan else _skip_the_clone)(node)
 
     def summary(self) -> str | None:

@@ -1,0 +1,115 @@
+"""Which functions are taken for a scan or a causal convolution, and which must be left alone."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from kernel_checks import random
+from small_models import remedied
+
+from ceiling_scout.optimizer.patterns.whole_calls import whole_call
+
+SEEN = []
+
+
+def squash(x):
+    return F.silu(x)
+
+
+def convolve(taps, signal):
+    return squash(F.conv1d(F.pad(signal, (taps.shape[1] - 1, 0)), taps[:, None], groups=len(taps)))
+
+
+def looks_ahead(taps, signal):
+    return convolve(taps, signal.roll(-1, -1))
+
+
+def clipped(taps, signal):
+    return convolve(taps, signal).clamp(max=100)
+
+
+def spiking(taps, signal):
+    return convolve(taps, signal) * (signal < 100)
+
+
+def half_detached(taps, signal):
+    return convolve(taps.detach(), signal)
+
+
+def noisy(taps, signal):
+    return convolve(taps, signal) + 1e-9 * torch.randn_like(signal)
+
+
+def overwriting(taps, signal):
+    return convolve(taps, signal.mul_(2) / 2)
+
+
+def recorded(taps, signal):
+    SEEN.append(signal.shape)
+    return convolve(taps, signal)
+
+
+def recurrence(left, step, inputs, right, rates):
+    """Mamba-2's scan with other names, in another order, and with the time step's limits written in."""
+    state, outs = 0, []
+    for token in range(inputs.shape[1]):
+        dt = F.softplus(step[:, token]).clamp(0.1, 0.9)[..., None, None]
+        state = state * (dt * rates[:, None, None]).exp() + dt * inputs[:, token, ..., None] * right[:, token, :, None]
+        outs.append((state * left[:, token, :, None]).sum(-1))
+    return torch.stack(outs, 1)
+
+
+class Calls(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.gain = function, torch.nn.Parameter(random(1))
+
+    def forward(self, *args):
+        return self.function(*(each.clone() for each in args)) * self.gain
+
+
+def matched(function, *args, remedies=("causal-conv", "linear-scan")):
+    forward, _ = remedied(model := Calls(function), remedies)
+    torch.testing.assert_close(model(*args), forward.original(*args), atol=1e-4, rtol=1e-4)
+    calls = (whole_call(node) for graph in forward.tracer.graphs for node in graph.graph.nodes)
+    return [call.function for call in calls if call]
+
+
+@pytest.mark.parametrize("outer", [convolve, looks_ahead, clipped, spiking, half_detached, noisy, overwriting])
+def test_only_the_convolution_itself_is_taken(outer):
+    assert matched(outer, random(6, 3), random(2, 6, 9) * 200) == [convolve]
+
+
+def test_a_function_with_a_side_effect_is_not_probed():
+    SEEN.clear()
+    assert matched(recorded, random(6, 3), random(2, 6, 9)) == [convolve] and SEEN == [(2, 6, 9)] * 2
+
+
+def test_roles_and_limits_come_from_behaviour():
+    left, right = random(2, 2, 5, 3, 8)
+    given = left, random(2, 5, 3) * 3, random(2, 5, 3, 4), right, -random(3).abs()
+    assert matched(recurrence, *given) == [recurrence]
+
+
+def test_without_the_remedy_the_function_itself_runs():
+    given = random(6, 3), random(2, 6, 9)
+    forward, _ = remedied(model := Calls(convolve), ["linear-scan"])
+    assert torch.equal(model(*given), forward.original(*given)) and not forward.remedies[0].summary()
+
+
+def test_a_helper_that_is_replaced_later_takes_effect(monkeypatch):
+    given = random(6, 3), random(2, 6, 9)
+    forward, _ = remedied(model := Calls(convolve), ["causal-conv"])
+    before = model(*given)
+    monkeypatch.setitem(globals(), "squash", lambda x: x.tanh())
+    torch.testing.assert_close(model(*given), forward.original(*given))
+    assert not torch.allclose(model(*given), before)
+
+
+@pytest.mark.filterwarnings("ignore:Ceiling Scout")
+def test_a_second_derivative_comes_from_the_function_itself():
+    forward, _ = remedied(model := Calls(convolve), ["causal-conv"])
+    taps, signal, results = random(6, 3).requires_grad_(), random(2, 6, 9), []
+    for run in model, forward.original:
+        (grad,) = torch.autograd.grad(run(taps, signal).sum(), taps, create_graph=True)
+        results.append(torch.autograd.grad(grad.square().sum(), taps))
+    torch.testing.assert_close(*results)
