@@ -48,11 +48,12 @@ def recorded(taps, signal):
     return convolve(taps, signal)
 
 
-def recurrence(left, step, inputs, right, rates):
+def recurrence(left, step, inputs, right, rates, least=None):
     """Mamba-2's scan with other names, in another order, and with the time step's limits written in."""
-    state, outs = 0, []
+    state, outs, step = 0, [], F.softplus(step)
+    step = step.clamp(0.1, 0.9) if least is None else (step * rates).clamp(min=least) / rates
     for token in range(inputs.shape[1]):
-        dt = F.softplus(step[:, token]).clamp(0.1, 0.9)[..., None, None]
+        dt = step[:, token, :, None, None]
         state = state * (dt * rates[:, None, None]).exp() + dt * inputs[:, token, ..., None] * right[:, token, :, None]
         outs.append((state * left[:, token, :, None]).sum(-1))
     return torch.stack(outs, 1)
@@ -74,6 +75,7 @@ def matched(function, *args, remedies=("causal-conv", "linear-scan")):
     return [call.function for call in calls if call]
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's, on overflow
 @pytest.mark.parametrize("outer", [convolve, looks_ahead, clipped, spiking, half_detached, noisy, overwriting])
 def test_only_the_convolution_itself_is_taken(outer):
     assert matched(outer, random(6, 3), random(2, 6, 9) * 200) == [convolve]
@@ -88,6 +90,7 @@ def test_roles_and_limits_come_from_behaviour():
     left, right = random(2, 2, 5, 3, 8)
     given = left, random(2, 5, 3) * 3, random(2, 5, 3, 4), right, -random(3).abs()
     assert matched(recurrence, *given) == [recurrence]
+    assert matched(lambda *each: recurrence(*each, least=-1e3), *given) == []  # a limit on the decay is another thing
 
 
 def test_without_the_remedy_the_function_itself_runs():

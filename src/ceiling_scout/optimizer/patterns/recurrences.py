@@ -16,6 +16,7 @@ from types import FunctionType
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -194,17 +195,18 @@ def call_now(target: Callable[..., Any] | str, *args: Any) -> Any:
 class _Watch(TorchFunctionMode):
     """Stops at an op that is not smooth. One clamp of the time step may pass, and its bounds are noted."""
 
-    def __init__(self, time_step: Tensor | None) -> None:
+    def __init__(self, probes: Mapping[str, Tensor]) -> None:
         super().__init__()
-        self._shape, self.limits = None if time_step is None else time_step.shape, (-math.inf, math.inf)
+        step = probes["dt"] + probes.get("dt_bias", 0) if "dt" in probes else None
+        self._steps, self.limits = [] if step is None else [step, F.softplus(step)], (-math.inf, math.inf)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         on_floats = any(isinstance(each, Tensor) and each.is_floating_point() for each in tree_leaves((args, kwargs)))
-        if name in ("clamp", "clip") and args[0].shape == self._shape:
-            given = {"min": None, "max": None} | dict(zip(("min", "max"), args[1:], strict=False)) | kwargs
-            bounds = zip((given["min"], given["max"]), self.limits, strict=True)
-            self._shape, self.limits = None, tuple(limit if each is None else float(each) for each, limit in bounds)  # type: ignore[assignment]
+        if name in ("clamp", "clip") and any(_agree(args[0], step) for step in self._steps):
+            given = dict(zip(("min", "max"), args[1:], strict=False)) | kwargs
+            bounds = {key: float(bound) for key, bound in given.items() if bound is not None}
+            self._steps, self.limits = [], (bounds.get("min", -math.inf), bounds.get("max", math.inf))
         elif on_floats and _NOT_SMOOTH.match(name):
             raise ValueError(name)
         result = func(*args, **kwargs)
@@ -243,7 +245,7 @@ def confirmed(function: FunctionType, constants: tuple[tuple[str, Any], ...], gu
         before = _probes(guess, length, random)
         after = {role: each.clone() for role, each in before.items()}
         try:
-            with _Watch(before.get("dt")) as watch:
+            with _Watch(before) as watch:
                 result = function(**{name: after[role] for role, name in guess.names}, **dict(constants))
         except Exception:  # the roles are wrong, or it is some other function
             return None
