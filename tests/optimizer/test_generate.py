@@ -172,6 +172,7 @@ def test_the_lean_loop_gives_transformers_tokens_and_random_state(lean_loops):
         {"suppress_tokens": ends[1:], "begin_suppress_tokens": ends[:1], "prefill_chunk_size": 2},
         {"generation_config": T.GenerationConfig(do_sample=True, top_k=0, min_new_tokens=2)},
         {"max_time": 1e6},
+        *({"logits_processor": [T.RepetitionPenaltyLogitsProcessor(9.0, start)]} for start in (4, 7)),
         {"do_sample": True, "top_k": 9, "top_p": 0.8, "min_p": 0.3, "temperature": 1.3, "repetition_penalty": 2.0},
     ]
     for options in [*lean, {"generation_config": T.GenerationConfig(num_beams=3)}]:

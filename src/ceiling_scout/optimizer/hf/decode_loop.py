@@ -46,11 +46,13 @@ def decode(
     model, steps = decoder.model, _max_length(stopping_criteria) - input_ids.shape[1]
     ends = [each.eos_token_id for each in stopping_criteria if type(each) is generation.EosTokenCriteria]
     pad = int(pad_token_of(generation_config)) if _pads(stopping_criteria) else 0
-    processors, rules = split_processors(logits_processor, generation_config.do_sample, ends, pad, input_ids.shape[1])
+    processors, rules, start = split_processors(
+        logits_processor, generation_config.do_sample, ends, pad, input_ids.shape[1]
+    )
     outputs = prefill(model, input_ids, generation_config, model_kwargs)
     logits = outputs.logits[:, -1].to(input_ids.device)
     sampler = decoder.sampler_for(rules, logits)
-    sampler.begin(rules, input_ids)
+    sampler.begin(rules, input_ids, start)
     text = _Text(input_ids, sampler, stopping_criteria, streamer, rules.steps_with_no_end())
     next_inputs, is_chained = _NextInputs(model, model_kwargs), False
     while True:

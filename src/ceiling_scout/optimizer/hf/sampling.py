@@ -26,8 +26,7 @@ _HIDING: dict[type, tuple[str, Callable[[Any, int], int | None]]] = {
     ),
 }
 # In the order in which the kernels apply them, each with the attribute that sets it.
-_PENALTY = {generation.RepetitionPenaltyLogitsProcessor: "penalty"}
-_WARPERS = {
+_WARPERS: dict[type, str] = {
     generation.TemperatureLogitsWarper: "temperature",
     generation.TopKLogitsWarper: "top_k",
     generation.TopPLogitsWarper: "top_p",
@@ -55,27 +54,26 @@ class Rules(NamedTuple):
 
 def split_processors(
     processors: Sequence[Any], samples: bool, ends: list[Tensor], pad: int, length: int
-) -> tuple[list[Any], Rules]:
-    """Those that must run as they are, and the rules that stand for all that follow them."""
+) -> tuple[list[Any], Rules, Tensor | int]:
+    """Those that must run as they are, the rules that stand for the rest, and where in the prompt a penalty starts."""
     rest, settings, hidden = list(processors), dict[str, Any](), []
-
-    def take(settable: dict[Any, str]) -> None:
-        for kind, name in reversed(settable.items()):
-            if rest and type(rest[-1]) is kind and _is_plain(rest[-1]):
-                settings[name] = getattr(rest.pop(), name)
-
-    take(_WARPERS if samples else {})
+    for kind, name in reversed(_WARPERS.items()) if samples else ():
+        if rest and type(rest[-1]) is kind and _is_plain(rest[-1]):
+            settings[name] = getattr(rest.pop(), name)
     while rest and type(rest[-1]) in _HIDING:
         name, span = _HIDING[type(rest[-1])]
         if (steps := span(rest[-1], length)) is None:
             break
         hidden.append((min(max(steps, 0), _FOR_GOOD), _listed([getattr(rest.pop(), name)])))
-    take(_PENALTY)
-    return rest, Rules(samples, _listed(ends), pad, tuple(hidden), **settings)
+    start: Any = 0
+    if rest and type(rest[-1]) is generation.RepetitionPenaltyLogitsProcessor:
+        start = 0 if rest[-1].prompt_ignore_length is None else rest[-1].prompt_ignore_length
+        settings |= {"penalty": rest.pop().penalty} if torch.as_tensor(start).max() <= length else {}
+    return rest, Rules(samples, _listed(ends), pad, tuple(hidden), **settings), start
 
 
 def _is_plain(processor: Any) -> bool:
-    usual = {"filter_value": -math.inf, "min_tokens_to_keep": 1, "prompt_ignore_length": None}
+    usual = {"filter_value": -math.inf, "min_tokens_to_keep": 1}
     return all(getattr(processor, name, value) == value for name, value in usual.items())
 
 
@@ -99,7 +97,7 @@ class Sampler:
     def kind_of(rules: Rules, rows: int, logits: Tensor) -> tuple[object, ...]:
         return rows, logits.shape[-1], logits.device, rules.samples, rules.penalty != 1, rules.top_k
 
-    def begin(self, rules: Rules, input_ids: Tensor) -> None:
+    def begin(self, rules: Rules, input_ids: Tensor, penalty_start: Tensor | int) -> None:
         state, batch = self.state, len(input_ids)
         if rules != self._rules:
             self._rules = None
@@ -110,7 +108,10 @@ class Sampler:
         if batch < len(state.ended):
             state.ended[batch:] = 1
         if state.seen is not None:
-            state.seen.zero_().scatter_(1, input_ids.long(), 1)
+            vocab, places = len(state.is_end), torch.arange(input_ids.shape[1], device=input_ids.device)
+            counts = (places >= torch.as_tensor(penalty_start).to(places).view(-1, 1)) & (input_ids < vocab)
+            seen = state.seen.new_zeros((batch, vocab + 1)).scatter_(1, torch.where(counts, input_ids.long(), vocab), 1)
+            state.seen[:batch] = seen[:, :vocab]
         if state.noise is not None:
             self._noise = state.noise[:batch]
             state.is_valid.fill_(1)
