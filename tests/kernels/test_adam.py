@@ -64,3 +64,15 @@ def test_a_tensor_of_over_two_billion_values():
     row = [torch.full((2**31 + 4096,), value, dtype=torch.bfloat16, device=DEVICE) for value in (1, 1, 0, 0)]
     op.adam_update([row], 1.0, torch.optim.Adam(row[:1], lr=0.5).param_groups[0])
     assert row[0].min() == row[0].max() == 0.5
+
+
+def test_clipping_compiles_with_wide_loads():
+    kernels = compiled_for_hopper(
+        "import numpy as np\n"
+        "from ceiling_scout.kernels.ops.adam.op import AdamLaunch, NormLaunch\n"
+        "launch = AdamLaunch(weights := [torch.zeros(64)])\n"
+        "launch.point_at(np.zeros((1, 5)))\n"
+        "launch(1, torch.optim.AdamW(weights).param_groups[0], clip=NormLaunch(weights)(np.ones(1, int)))"
+    )
+    assert [kernel["ptx"].count("ld.global.v4") for kernel in kernels] == [8, 8]
+    assert not any(kernel["spilled_bytes"] for kernel in kernels)

@@ -128,7 +128,9 @@ def test_a_wrong_update_is_caught(monkeypatch):
     launch = adam_step.AdamLaunch.__call__
     model, optimizer = linear_job()
     assert unsupported_reason(model, optimizer) is None
-    monkeypatch.setattr(adam_step.AdamLaunch, "__call__", lambda self, step, group: launch(self, step + 1, group))
+    monkeypatch.setattr(
+        adam_step.AdamLaunch, "__call__", lambda self, step, group, clip: launch(self, step + 1, group, clip=clip)
+    )
     assert "update has an error of" in unsupported_reason(model, optimizer)
 
 

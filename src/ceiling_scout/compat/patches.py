@@ -15,6 +15,10 @@ PATCHED = {
     "run_backward": "torch:autograd._engine_run_backward",
     "interpret_node": "torch.fx:Interpreter.run_node",
     **{f"scaler_{name}": f"torch.amp:GradScaler.{name}" for name in ("scale", "unscale_", "step", "update")},
+    # To clip gradients within the update
+    "total_norm": "torch.nn.utils:clip_grad._get_total_norm",
+    "scale_gradients": "torch.nn.utils:clip_grad._clip_grads_with_norm_",
+    "parameter_grad": "torch.nn:Parameter.grad",
     # To follow a script
     "module_call": "torch.nn:Module.__call__",
     "compile": "torch:compile",

@@ -79,12 +79,14 @@ PRIVATE = {
     "foreach_add_": "torch._foreach_add_",
     "foreach_copy_": "torch._foreach_copy_",
     "foreach_zero_": "torch._foreach_zero_",
+    "foreach_mul_": "torch._foreach_mul_",
     "foreach_mul": "torch._foreach_mul",
     # Tensors and memory
     "make_wrapper_subclass": "torch:Tensor._make_wrapper_subclass",
     "parse_to": "torch._C:_nn._parse_to",
     "storage_from_pointer": "torch._C._construct_storage_from_data_pointer",
     "clear_cublas_workspaces": "torch._C._cuda_clearCublasWorkspaces",
+    "storage_use_count": "torch._C._storage_Use_Count",
     "has_storage": "torch._C._has_storage",
     "TensorGuards": "torch._C._dynamo.guards:TensorGuards",
     # Pytrees

@@ -2,6 +2,7 @@
 
 from contextlib import AbstractContextManager, nullcontext
 
+from ceiling_scout.compat.patches import current
 from ceiling_scout.compat.torch import require_symbols
 from ceiling_scout.optimizer.remedy import Remedy
 from ceiling_scout.optimizer.runtime.fused_optim import FusedUpdates, can_fuse, plain_class, unwrapped
@@ -38,5 +39,7 @@ class FusedOptimizer(Remedy):
         return None
 
 
-require_symbols("fused_adam", "fused_adamw")
+require_symbols("fused_adam", "fused_adamw", "foreach_mul_", "storage_use_count")
+for patch in ("total_norm", "scale_gradients", "run_backward"):
+    current(patch)
 REMEDY = FusedOptimizer

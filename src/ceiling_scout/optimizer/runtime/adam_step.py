@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from operator import attrgetter, itemgetter
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -10,13 +10,23 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ceiling_scout.compat.torch import TensorGuards, foreach_add_
+from ceiling_scout.compat.torch import CompileContext, TensorGuards, foreach_add_
 from ceiling_scout.kernels.ops.adam.op import AdamLaunch
 
 Group = dict[str, Any]
 Columns = Sequence[list[Tensor]]  # weights, gradients, first moments, second moments and step counters
 
 _STATE = [itemgetter(name) for name in ("exp_avg", "exp_avg_sq", "step")]
+grad_of = Tensor.grad.__get__  # type: ignore[union-attr]  # as it is, even while its clipping waits
+
+
+def is_being_recorded() -> bool:
+    """By the user's own torch.compile or CUDA graph, which would not repeat what we do on the host."""
+    return (
+        torch.compiler.is_compiling()
+        or CompileContext.try_get() is not None
+        or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+    )
 
 
 class AdamStep:
@@ -33,10 +43,13 @@ class AdamStep:
             kinds[weight.device, weight.dtype].append(index)
         self._launches = [(np.array(rows), AdamLaunch([columns[0][row] for row in rows])) for rows in kinds.values()]
 
-    def take(self, optimizer: Optimizer, group: Group) -> bool:
-        """For the whole group. False, with nothing done, if its tensors are not as they were."""
+    def take(self, optimizer: Optimizer, group: Group, clip: Tensor | None = None) -> bool:
+        """For the whole group. False, with nothing done, if its tensors are not as they were.
+
+        `clip` is a factor that the gradients are first multiplied by, in place.
+        """
         weights = group["params"]
-        grads = list(map(attrgetter("grad"), weights))
+        grads = list(map(grad_of, weights))
         if len(weights) * 5 != len(self._sizes):
             weights = [weight for weight, grad in zip(weights, grads, strict=True) if grad is not None]
             grads = [grad for grad in grads if grad is not None]
@@ -45,22 +58,22 @@ class AdamStep:
             columns = [weights, grads, *(list(map(part, states)) for part in _STATE)]  # type: ignore[arg-type]
         except (KeyError, TypeError):  # a state that this step will start
             return False
-        return not group["amsgrad"] and self.take_on(columns, optimizer, group)
+        return not group["amsgrad"] and self.take_on(columns, optimizer, group, clip)
 
-    def take_on(self, columns: Columns, optimizer: Optimizer, group: Group) -> bool:
+    def take_on(self, columns: Columns, optimizer: Optimizer, group: Group, clip: Tensor | None = None) -> bool:
         tensors, counters = _flat(columns), columns[4]
         is_alike = len(tensors) == len(self._sizes) and self._guards.check(*tensors)
         if not (is_alike and bool(group["fused"]) == self._counts_on_device and self._point_at(tensors)):
             return False
         if self._counts_on_device:  # torch's fused kernel raises no version counter either
             for _, launch in self._launches:
-                launch(None, group, getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None))
+                launch(None, group, getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None), clip)
             return True
         steps = set(map(Tensor.item, counters))
         if len(steps) > 1:
             return False
         for _, launch in self._launches:
-            launch(max(steps) + 1, group)
+            launch(max(steps) + 1, group, clip=clip)
         foreach_add_(counters, 1)
         torch.autograd.graph.increment_version(columns[0] + columns[2] + columns[3])
         return True

@@ -6,7 +6,8 @@ point, after hooks and closures have run, and leave in the lists only what the f
 
 import inspect
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from numbers import Real
 from typing import Any
 
@@ -16,9 +17,10 @@ from torch import Tensor
 from torch.optim import SGD, Adagrad, Adam, Optimizer
 
 from ceiling_scout.compat.modules import INIT_GROUP
-from ceiling_scout.compat.torch import CompileContext, foreach_add_, fused_adagrad, fused_sgd
+from ceiling_scout.compat.torch import foreach_add_, fused_adagrad, fused_sgd
 from ceiling_scout.kernels.ops.adam.op import Row, adam_update, is_supported
-from ceiling_scout.optimizer.runtime.adam_step import AdamStep, Group, overlapping
+from ceiling_scout.optimizer.runtime.adam_step import AdamStep, Group, is_being_recorded, overlapping
+from ceiling_scout.optimizer.runtime.clipping import Clipping, step_with_factor
 from ceiling_scout.optimizer.runtime.method_override import MethodOverride
 
 Update = Callable[[list[Row], float, Group], None]
@@ -71,14 +73,21 @@ class FusedUpdates(MethodOverride):
         self.has_updated = False
         self._cls = cls
         self._steps: dict[int, AdamStep] = {}  # by the group's place
+        self.clipping = Clipping(optimizer) if cls is Adam else None
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        with super().installed(), self.clipping.installed() if self.clipping else nullcontext():
+            yield
 
     def call(self, group: Group, *lists: list[Any]) -> Any:
-        if _is_being_recorded() or not can_fuse(group, self._cls):
+        if is_being_recorded() or not can_fuse(group, self._cls):
             return self.original(group, *lists)
         optimizer = self.owner
         place = next((index for index, each in enumerate(optimizer.param_groups) if each is group), -1)
         # Whoever wrapped the listing before us must still be called.
-        if not self._was_own and (step := self._steps.get(place)) and step.take(optimizer, group):
+        step = None if self._was_own else self._steps.get(place)
+        if step_with_factor(group, lambda clip: bool(step and step.take(optimizer, group, clip))):
             return False  # no tensor is complex
         flags = self.original(group, *lists)
         filled = [each for each in lists if each]
@@ -98,15 +107,6 @@ class FusedUpdates(MethodOverride):
         for each in filled:
             each[:] = [value for index, value in enumerate(each) if index not in taken]
         return flags
-
-
-def _is_being_recorded() -> bool:
-    """By the user's own torch.compile or CUDA graph, which would not repeat what we do on the host."""
-    return (
-        torch.compiler.is_compiling()
-        or CompileContext.try_get() is not None
-        or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
-    )
 
 
 def _fusible(cls: type[Optimizer], group: Group, entries: list[Row]) -> list[int]:

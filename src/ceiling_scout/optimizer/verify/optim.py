@@ -12,6 +12,7 @@ from ceiling_scout.optimizer.runtime.fused_optim import FusedUpdates, can_fuse
 
 STEPS = 4
 LENGTHS = (4096, 1001)  # one of them no multiple of a vector's width
+MAX_NORM = 90  # it clips every other step
 MIN_ERROR = 1e-4  # of the distance moved: a kernel may hold `1 - beta` in float32
 
 
@@ -44,12 +45,15 @@ def _moves(
     def random(length: int) -> Tensor:
         return torch.randn(length, generator=generator, device="cpu").to(stored).to(device, used)
 
-    weights = [random(length) for length in LENGTHS]
+    weights = [torch.nn.Parameter(random(length)) for length in LENGTHS]
     start = torch.cat(weights).double()
     probe = cls([settings | {"params": weights}])
-    with FusedUpdates(probe, cls).installed() if fused else nullcontext():
-        for _ in range(STEPS):
+    if (updates := FusedUpdates(probe, cls)).clipping:
+        updates.clipping.min_waiting_bytes = 0
+    with updates.installed() if fused else nullcontext():
+        for step in range(STEPS):
             for weight in weights:
-                weight.grad = random(len(weight))
+                weight.grad = random(len(weight)) * 2 ** (step % 2)
+            torch.nn.utils.clip_grad_norm_(weights, MAX_NORM)
             inspect.unwrap(cls.step)(probe)  # below the hooks, which would take this for the user's optimizer
     return torch.cat(weights).double() - start

@@ -32,12 +32,20 @@ def _tensor(address, Like, ALIGNED: tl.constexpr):
 
 
 @triton.jit
-def _update(Like, addresses, index, mask, GradScale, factors, step_size, correction, ALIGNED: tl.constexpr):
-    grad_sign, coupled_decay, decay_factor, one_minus_beta1, beta2, one_minus_beta2, eps = factors
+def _update(Like, addresses, index, mask, Clip, GradScale, steps, factors, ALIGNED: tl.constexpr):
+    grad_sign, coupled_decay, decay_factor, one_minus_beta1, beta2, one_minus_beta2, eps, step_size, correction = (
+        factors
+    )
     Weight, Grad = _tensor(addresses[0], Like, ALIGNED) + index, _tensor(addresses[1], Like, ALIGNED) + index
     ExpAvg, ExpAvgSq = _tensor(addresses[2], Like, ALIGNED) + index, _tensor(addresses[3], Like, ALIGNED) + index
     weight, grad = tl.load(Weight, mask, 0).to(tl.float32), tl.load(Grad, mask, 0).to(tl.float32)
     exp_avg, exp_avg_sq = tl.load(ExpAvg, mask, 0).to(tl.float32), tl.load(ExpAvgSq, mask, 0).to(tl.float32)
+    if Clip is not None:
+        clip = tl.load(Clip).to(tl.float32)
+        grad = (grad * clip).to(Grad.dtype.element_ty).to(tl.float32)
+        if clip != 1:
+            tl.store(Grad, grad, mask)
+    mask &= steps
     if GradScale is not None:
         grad /= tl.load(GradScale)
         tl.store(Grad, grad, mask)  # as torch's fused kernel does
@@ -51,23 +59,47 @@ def _update(Like, addresses, index, mask, GradScale, factors, step_size, correct
 
 @triton.jit
 def adam_update(
-    Like, Owners, Table, Corrections, GradScale, FoundInf, grad_sign, coupled_decay, decay_factor, one_minus_beta1,
-    beta2, one_minus_beta2, step_size, correction, eps, BLOCK: tl.constexpr,
+    Like, Owners, Table, Corrections, Clip, GradScale, FoundInf, grad_sign, coupled_decay, decay_factor,
+    one_minus_beta1, beta2, one_minus_beta2, step_size, correction, eps, BLOCK: tl.constexpr,
 ):  # fmt: skip
     row = tl.load(Owners + tl.program_id(0))
     Row = Table + row * COLUMNS
     addresses = tl.load(Row), tl.load(Row + 1), tl.load(Row + 2), tl.load(Row + 3)
     length, start = tl.load(Row + 5), (tl.program_id(0) - tl.load(Row + 6)) * BLOCK
-    if FoundInf is not None:
-        length = tl.where(tl.load(FoundInf) == 0, length, 0)
+    steps = length > 0 if FoundInf is None else tl.where(tl.load(FoundInf) == 0, 1, 0) > 0
     if Corrections is not None:
         step_size, correction = step_size * tl.load(Corrections + 2 * row), tl.load(Corrections + 2 * row + 1)
-    factors = grad_sign, coupled_decay, decay_factor, one_minus_beta1, beta2, one_minus_beta2, eps
+    factors = (
+        grad_sign,
+        coupled_decay,
+        decay_factor,
+        one_minus_beta1,
+        beta2,
+        one_minus_beta2,
+        eps,
+        step_size,
+        correction,
+    )
     if ((addresses[0] | addresses[1] | addresses[2] | addresses[3]) & 15 | length & 7) == 0:
         index = start + tl.arange(0, BLOCK)
         # The length is a multiple already; shown so, loads are 16 bytes wide.
-        _update(Like, addresses, index, index < length // 8 * 8, GradScale, factors, step_size, correction, True)
+        _update(Like, addresses, index, index < length // 8 * 8, Clip, GradScale, steps, factors, True)
     else:
         for offset in range(0, BLOCK, BLOCK // 4):  # in parts, so that this rare branch sets no register count
             part = start + offset + tl.arange(0, BLOCK // 4)
-            _update(Like, addresses, part, part < length, GradScale, factors, step_size, correction, False)
+            _update(Like, addresses, part, part < length, Clip, GradScale, steps, factors, False)
+
+
+@triton.jit
+def sum_squares(Like, Owners, Table, Sums, BLOCK: tl.constexpr):
+    """Of a program's values of a gradient. The table holds no other address."""
+    Row = Table + tl.load(Owners + tl.program_id(0)) * COLUMNS
+    address, length = tl.load(Row), tl.load(Row + 5)
+    index = (tl.program_id(0) - tl.load(Row + 6)) * BLOCK + tl.arange(0, BLOCK)
+    if (address & 15 | length & 7) == 0:
+        grad = tl.load(_tensor(address, Like, True) + index, index < length // 8 * 8, 0).to(tl.float32)
+        total = tl.sum(grad * grad)
+    else:
+        grad = tl.load(_tensor(address, Like, False) + index, index < length, 0).to(tl.float32)
+        total = tl.sum(grad * grad)
+    tl.store(Sums + tl.program_id(0), total)

@@ -4,7 +4,7 @@ import functools
 import math
 import sys
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from ceiling_scout.compat import torch as private
 from ceiling_scout.kernels.runtime.device import can_launch
 
 # Not tuned at run time: the kernel works in place, so no trial could be repeated.
-BLOCK = 2048
+BLOCK, NORM_BLOCK = 2048, 8192
 NUM_WARPS = 8
 ROWS = 128  # step counters that one program advances
 
@@ -45,17 +45,16 @@ def reference(rows: Sequence[Row], step: float, settings: Mapping[str, Any]) -> 
     update(weights, grads, exp_avg, exp_avg_sq, maxima[0] if maxima else [], steps, **options)
 
 
-class AdamLaunch:
-    """For weights of one device and dtype. It holds no tensor of theirs, and serves any others of the same lengths."""
+class _TableLaunch:
+    """For tensors of one device and dtype. It holds none of them, and serves any others of the same lengths."""
 
-    def __init__(self, weights: Sequence[Tensor]) -> None:
+    def __init__(self, weights: Sequence[Tensor], block: int) -> None:
         self._like = weights[0].new_empty(1)
         lengths = np.array([weight.numel() for weight in weights])
-        programs = -(-lengths // BLOCK)
+        programs = -(-lengths // block)
         self._owners = _owners(tuple(programs.tolist()), self._like.device)
         self._rows = np.zeros((len(weights), 7), np.int64)
         self._rows[:, 5], self._rows[:, 6] = lengths, programs.cumsum() - programs
-        self._corrections = self._like.new_empty((len(weights), 2), dtype=torch.float32)
 
     def point_at(self, addresses: np.ndarray) -> None:
         """For each weight: its address, its gradient's, its moments' and, if that is on the device, its counter's."""
@@ -64,11 +63,44 @@ class AdamLaunch:
         # From pinned memory, so that the host need not wait.
         self._table = table.pin_memory().to(self._like.device, non_blocking=True) if self._like.is_cuda else table
 
+    def _on_device(self) -> AbstractContextManager[object]:
+        return torch.cuda.device(self._like.device) if self._like.is_cuda else nullcontext()
+
+
+class NormLaunch(_TableLaunch):
+    """The 2-norm of all the tensors together, in their dtype."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        super().__init__(tensors, NORM_BLOCK)
+        self.nbytes = sum(tensor.nbytes for tensor in tensors)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __call__(self, addresses: np.ndarray) -> Tensor:
+        from ceiling_scout.kernels.ops.adam.kernel import sum_squares
+
+        if (addresses != self._rows[:, 0]).any():
+            self.point_at(addresses[:, None])
+        sums = torch.empty_like(self._owners, dtype=torch.float32)
+        with self._on_device():
+            sum_squares[(len(sums),)](self._like, self._owners, self._table, sums, NORM_BLOCK, num_warps=NUM_WARPS)
+        return sums.sum().sqrt().to(self._like.dtype)
+
+
+class AdamLaunch(_TableLaunch):
+    def __init__(self, weights: Sequence[Tensor]) -> None:
+        super().__init__(weights, BLOCK)
+        self._corrections = self._like.new_empty((len(weights), 2), dtype=torch.float32)
+
     def __call__(
         self, step: float | None, settings: Mapping[str, Any], grad_scale: Tensor | None = None,
-        found_inf: Tensor | None = None,
+        found_inf: Tensor | None = None, clip: Tensor | None = None,
     ) -> None:  # fmt: skip
-        """With no `step`, it advances the float32 counters on the device. The last two are a `GradScaler`'s."""
+        """With no `step`, it advances the float32 counters on the device.
+
+        `grad_scale` and `found_inf` are a `GradScaler`'s. The gradients are first multiplied by `clip`, in place.
+        """
         from ceiling_scout.kernels.ops.adam import kernel
 
         (beta1, beta2), lr, decay = settings["betas"], settings["lr"], settings["weight_decay"]
@@ -77,12 +109,12 @@ class AdamLaunch:
         corrected = (lr, 1) if step is None else (lr / (1 - beta1**step), (1 - beta2**step) ** -0.5)
         device, rows = self._like.device, len(self._rows)
         grad_scale, found_inf = (t if t is None else t.to(device, non_blocking=True) for t in (grad_scale, found_inf))
-        with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+        with self._on_device():
             if step is None:
                 logs = (math.log(max(beta, sys.float_info.min)) for beta in (beta1, beta2))
                 kernel.adam_advance[(-(-rows // ROWS),)](self._table, self._corrections, found_inf, rows, *logs, ROWS)
             kernel.adam_update[(len(self._owners),)](
-                self._like, self._owners, self._table, self._corrections if step is None else None, grad_scale,
+                self._like, self._owners, self._table, self._corrections if step is None else None, clip, grad_scale,
                 found_inf, *map(float, (*factors, *corrected, settings["eps"])), BLOCK, num_warps=NUM_WARPS,
             )  # fmt: skip
 

@@ -1,0 +1,112 @@
+"""Clipping within Adam's pass trains as torch's does, and nobody can see a gradient that is not clipped."""
+
+import copy
+
+import pytest
+import torch
+from small_models import DEVICE
+from torch import nn, optim
+from torch.nn.utils import clip_grad_norm_
+
+from ceiling_scout.optimizer.install import RemediedForward, install
+from ceiling_scout.optimizer.runtime import clipping
+
+
+@pytest.fixture(autouse=True)
+def any_size_waits(monkeypatch):
+    monkeypatch.setattr(clipping, "MIN_WAITING_BYTES", 0)
+
+
+class Job:
+    def __init__(self, planned, fused=True, dtype=torch.float32):
+        torch.manual_seed(0)
+        self.model = nn.Sequential(nn.Linear(96, 96), nn.Linear(96, 3)).to(DEVICE, dtype)
+        self.weights, self.x = list(self.model.parameters()), torch.randn(5, 96, device=DEVICE, dtype=dtype)
+        groups = [{"params": self.weights[1::2]}, {"params": self.weights[::2], "weight_decay": 0.1}]
+        self.optimizer = optim.AdamW(groups, 0.01, eps=1e-3, fused=fused)
+        names = ["fused-optimizer"] * planned
+        self.undo = install(self.model, RemediedForward(self.model, names, strict=True, optimizer=self.optimizer))
+
+    def backward(self):
+        self.model(self.x).square().sum().backward()
+
+    def train(self, before_clip=lambda job: None, after_clip=lambda job, held: None, max_norms=(0.5, 0.5, 1e9, 0.5)):
+        seen, self.waited = [], []
+        for max_norm in max_norms:
+            self.optimizer.zero_grad()
+            self.backward()
+            held = before_clip(self)
+            norm = clip_grad_norm_(self.model.parameters(), max_norm)
+            self.waited.append(clipping._waiting is not None)
+            look = after_clip(self, held)
+            self.optimizer.step()
+            assert clipping._waiting is None
+            seen.append([norm, look, [weight.grad.clone() for weight in self.weights]])
+        self.undo()
+        return seen, self.weights
+
+
+@pytest.mark.parametrize("fused", [True, False])
+def test_the_update_does_the_scaling(fused, monkeypatch):
+    expected, scalings, multiply = Job(False, fused).train(), [], clipping.private.foreach_mul_
+    monkeypatch.setattr(clipping.private, "foreach_mul_", lambda *args: scalings.append(multiply(*args)))
+    torch.testing.assert_close((job := Job(True, fused)).train(), expected, rtol=1e-4, atol=1e-5)
+    assert all(job.waited) and len(scalings) == 1  # the first step, which makes the state
+
+
+LOOKS = {
+    "reads .grad": (lambda job: None, lambda job, _: torch.tensor(job.weights[2].grad.tolist()), True),
+    "sets .grad": (lambda job: None, lambda job, _: setattr(job.weights[1], "grad", job.x[0].clone()), True),
+    "runs a backward pass": (lambda job: None, lambda job, _: job.backward(), True),
+    "clips again": (lambda job: None, lambda job, _: clip_grad_norm_(job.weights, 0.1), True),
+    "copies the optimizer": (lambda job: None, lambda job, _: len(copy.deepcopy(job.optimizer).param_groups), True),
+    "holds one": (lambda job: job.weights[0].grad, lambda job, held: held.clone(), False),
+    "holds all": (lambda job: [each.grad for each in job.weights], lambda job, held: held[0].clone(), False),
+    "holds an alias": (lambda job: job.weights[0].grad.data, lambda job, held: held.clone(), False),
+}
+
+
+@pytest.mark.parametrize(("before", "after", "waits"), LOOKS.values(), ids=LOOKS)
+def test_whoever_looks_sees_clipped_gradients(before, after, waits):
+    expected = Job(False).train(before, after)
+    torch.testing.assert_close((job := Job(True)).train(before, after), expected, rtol=1e-4, atol=1e-5)
+    assert set(job.waited) == {waits}
+
+
+def test_other_calls_go_to_torch_and_undo_leaves_no_trace():
+    def torchs():
+        return vars(torch.nn.utils.clip_grad).copy(), nn.Parameter.grad, torch.autograd._engine_run_backward
+
+    before, first, second, eager = torchs(), Job(True), Job(True), Job(False)
+    for options in ({"norm_type": 1}, {"error_if_nonfinite": True}, {}):
+        for weights in (slice(2), slice(None)):
+            norms = [job.backward() or clip_grad_norm_(job.weights[weights], 0.5, **options) for job in (eager, first)]
+            torch.testing.assert_close(*norms)
+    assert clipping._waiting
+    for job in (first, eager, second):
+        job.undo()
+    torch.testing.assert_close(*([weight.grad for weight in job.weights] for job in (first, eager)))
+    assert torchs() == before
+
+
+def test_a_step_that_a_scaler_skips():
+    def trained(job):
+        scaler, grads = torch.amp.GradScaler(DEVICE, init_scale=4), []
+        for factor in (1, 1, torch.inf, 1):
+            job.optimizer.zero_grad()
+            scaler.scale(job.model(job.x).square().sum() * factor).backward()
+            scaler.unscale_(job.optimizer)
+            clip_grad_norm_(job.weights, 0.5)
+            scaler.step(job.optimizer)
+            scaler.update()
+            grads.append(job.weights[0].grad.clone())
+        job.undo()
+        return grads, job.weights
+
+    torch.testing.assert_close(trained(Job(True)), trained(Job(False)), rtol=1e-4, atol=1e-5, equal_nan=True)
+
+
+def test_16_bit_gradients_are_rounded_as_torch_rounds_them():
+    dtype = torch.bfloat16 if DEVICE == "cuda" else torch.float16
+    waited, at_once = (Job(True, dtype=dtype).train(before) for before in (lambda job: None, LOOKS["holds one"][0]))
+    torch.testing.assert_close(waited, at_once, rtol=0, atol=0)
