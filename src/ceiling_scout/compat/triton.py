@@ -13,6 +13,7 @@ _BUILTINS = {
     "tma_load": (_TMA, "async_load", "async_copy_global_to_shared"),
     "tma_store": (_TMA, "async_store", "async_copy_shared_to_global"),
     "tma_reduce_add": (_TMA, "async_atomic_add"),
+    "cp_async": (f"{_LANGUAGE}.nvidia.ampere.async_copy", "async_load", "async_copy_global_to_shared"),
 }
 
 

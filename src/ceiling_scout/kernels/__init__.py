@@ -18,6 +18,7 @@ from ceiling_scout.kernels.by_hand import (  # noqa: E402
 from ceiling_scout.kernels.ops.bsr_matmul.format import pack_blocks  # noqa: E402
 from ceiling_scout.kernels.ops.bsr_matmul.op import bsr_matmul  # noqa: E402
 from ceiling_scout.kernels.ops.causal_conv.op import causal_conv  # noqa: E402
+from ceiling_scout.kernels.ops.experts.op import experts  # noqa: E402
 from ceiling_scout.kernels.ops.fp8_linear.op import fp8_linear  # noqa: E402
 from ceiling_scout.kernels.ops.gather_scatter.op import gather_scatter  # noqa: E402
 from ceiling_scout.kernels.ops.linear_scan.op import gated_delta_rule, mamba2_scan  # noqa: E402
@@ -32,6 +33,7 @@ __all__ = [
     "bsr_matmul",
     "causal_conv",
     "cross_entropy",
+    "experts",
     "fp4_linear",
     "fp8_linear",
     "gated_act",

@@ -58,6 +58,16 @@ def wait_stage(mbarriers, step_id, pred=True):
 
 
 @gluon.jit
+def round_now(tile, DTYPE: gl.constexpr):
+    """Left to itself, the compiler would sink the rounding to its use, and spill."""
+    if DTYPE.is_bf16():
+        pairs = gl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,r,r", [tile], gl.bfloat16, False, 2)
+    else:
+        pairs = gl.inline_asm_elementwise("cvt.rn.f16x2.f32 $0, $2, $1;", "=r,r,r", [tile], gl.float16, False, 2)
+    return pairs
+
+
+@gluon.jit
 def materialize(values):
     """An optimization barrier: the values are computed here, where the compiler would sink them to their use."""
     PACK: gl.constexpr = 32 // values.dtype.primitive_bitwidth

@@ -14,7 +14,14 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from ceiling_scout.compat.triton import barrier, tma_load, tma_store
-from ceiling_scout.kernels.common.gluon_sm90 import alloc_mbarriers, alloc_stages, invalidate, mma_layout, wait_stage
+from ceiling_scout.kernels.common.gluon_sm90 import (
+    alloc_mbarriers,
+    alloc_stages,
+    invalidate,
+    mma_layout,
+    round_now,
+    wait_stage,
+)
 from ceiling_scout.kernels.common.tiles_kernel import halves
 
 BLOCK_K = gl.constexpr(64)
@@ -73,16 +80,6 @@ def _mma_step(
 
 
 @gluon.jit
-def _rounded(tile, DTYPE: gl.constexpr):
-    """Left to itself, the compiler would sink the rounding to its use, and spill."""
-    if DTYPE.is_bf16():
-        pairs = gl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,r,r", [tile], gl.bfloat16, False, 2)
-    else:
-        pairs = gl.inline_asm_elementwise("cvt.rn.f16x2.f32 $0, $2, $1;", "=r,r,r", [tile], gl.float16, False, 2)
-    return pairs
-
-
-@gluon.jit
 def _store(Y, buffer, half, token, own):
     tma.store_wait(0)
     barrier()
@@ -122,7 +119,7 @@ def bsr_gemm(
         acc = warpgroup_mma_wait(0, [acc])
         if Bias is not None:
             acc += bias[:, None]
-        held = halves(_rounded(acc, Y.dtype))
+        held = halves(round_now(acc, Y.dtype))
         for part in gl.static_range(2):  # after the last tile, these steps multiply stale buffers for nothing
             ahead, step_id, acc = _mma_step(X, W, stages, grid, ahead, step_id, acc, PACKED, TRANSPOSED, part > 0)
             _store(Y, out_smem.index(0), held[part], token + part * (BLOCK_M // 2), own)

@@ -1,0 +1,183 @@
+"""The expert layer of a mixture of experts: sort, gather, gated MLP and weighted scatter, with no host sync."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ceiling_scout import catalog
+from ceiling_scout.kernels.common.activations import ACTIVATIONS, Activation, check_activation
+from ceiling_scout.kernels.ops.experts import decode
+from ceiling_scout.kernels.ops.experts.launch import Hopper, Portable
+from ceiling_scout.kernels.ops.experts.routing import MAX_TILE, max_rows, sort_by_expert, tile_for
+from ceiling_scout.kernels.runtime.device import can_launch
+from ceiling_scout.kernels.runtime.gluon_route import GluonRoute
+from ceiling_scout.kernels.runtime.library import define_op, needs_grad, refuse_second_derivative
+
+MAX_EXPERTS = 4096  # the sort holds a count for each in registers
+MAX_PAIRS = catalog.EXPERTS.max_rows
+
+
+def experts(
+    x: Tensor, choices: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, activation: Activation = "silu"
+) -> Tensor:
+    """For each token, the sum over its `choices` of `weights` times that expert's MLP.
+
+    `x` is (tokens, width); `choices` and `weights` are (tokens, k); `down` is (experts, width, inner). `gate_up` is
+    (experts, 2 * inner, width) with the gate's rows first, or (experts, inner, width) for an MLP with no gate.
+    A choice that names no expert adds nothing.
+    """
+    _check(x, choices, weights, gate_up, down, activation)
+    if not can_launch(x, weights, gate_up, down):
+        return reference(x, choices, weights, gate_up, down, activation)
+    if needs_grad(x, weights, gate_up, down):
+        return _Experts.apply(x, choices, weights, gate_up, down, activation)
+    return _forward_op(x, choices, weights, gate_up, down, activation, False)[0]
+
+
+def reference(x: Tensor, choices: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, activation: str) -> Tensor:
+    y = torch.zeros_like(x)
+    for expert, (first, second) in enumerate(zip(gate_up.unbind(), down.unbind(), strict=True)):
+        token, choice = torch.where(choices == expert)
+        gate, *up = F.linear(x[token], first).split(down.shape[2], 1)
+        hidden = ACTIVATIONS[activation](gate) * up[0] if up else ACTIVATIONS[activation](gate)
+        y = y.index_add(0, token, (F.linear(hidden, second) * weights[token, choice, None]).to(y.dtype))
+    return y
+
+
+_FORWARD_ROUTE, _BACKWARD_ROUTE = GluonRoute("experts", __file__), GluonRoute("experts_backward", __file__)
+
+
+def _run_sorted(
+    route: GluonRoute, inputs: Sequence[Tensor], activation: str, variant: tuple[bool, ...], with_groups: bool,
+    work: Callable[[Portable], list[Tensor]],
+) -> list[Tensor]:  # fmt: skip
+    x, choices, weights, gate_up, down = inputs
+    tile = tile_for(choices.numel(), len(down), MAX_TILE if x.element_size() == 2 else 64)
+    order = sort_by_expert(choices, weights, len(down), tile, with_groups)
+    if not Hopper.takes(x, gate_up, down, tile):
+        return work(Portable(order, activation))
+    key = (x.dtype, *down.shape, activation, *variant)
+    return route.run(
+        x.device, key, choices.numel(), lambda gluon: work((Hopper if gluon else Portable)(order, activation))
+    )
+
+
+def _allocate_forward(
+    x: Tensor, choices: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, activation: str, save: bool
+) -> list[Tensor]:
+    rows = max_rows(choices.numel(), down.shape[0])
+    saved = [x.new_empty((rows, gate_up.shape[1])), x.new_empty((rows, down.shape[2]))] if save else []
+    return [x.new_empty(x.shape), *saved]
+
+
+def _launch_forward(
+    x: Tensor, choices: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, activation: str, save: bool
+) -> list[Tensor]:
+    if not len(x):
+        return _allocate_forward(x, choices, weights, gate_up, down, activation, save)
+    x, choices, weights = x.contiguous(), choices.contiguous(), weights.contiguous()
+    if not save and decode.suits(choices, gate_up, down):
+        return [decode.run(x, choices, weights, gate_up, down, activation)]
+    rows = max_rows(choices.numel(), len(down))
+    preact, hidden = x.new_empty((rows, gate_up.shape[1])) if save else None, x.new_empty((rows, down.shape[2]))
+
+    def work(steps: Portable) -> list[Tensor]:
+        steps.gate(x, gate_up, hidden, preact)
+        return [steps.sum_rows(steps.linear(hidden, down), len(x))]
+
+    found = _run_sorted(_FORWARD_ROUTE, (x, choices, weights, gate_up, down), activation, (save,), False, work)
+    return found if preact is None else [*found, preact, hidden]
+
+
+def _allocate_backward(
+    grad: Tensor, x: Tensor, choices: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, preact: Tensor,
+    hidden: Tensor | None, activation: str, wanted: Sequence[bool],
+) -> list[Tensor]:  # fmt: skip
+    return [
+        each.new_empty(each.shape) for each, wants in zip((x, weights, gate_up, down), wanted, strict=True) if wants
+    ]
+
+
+def _launch_backward(
+    grad: Tensor, x: Tensor, choices: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, preact: Tensor,
+    hidden: Tensor | None, activation: str, wanted: Sequence[bool],
+) -> list[Tensor]:  # fmt: skip
+    if not len(x):
+        empty = _allocate_backward(grad, x, choices, weights, gate_up, down, preact, hidden, activation, wanted)
+        return [each.zero_() for each in empty]
+    grad, x, choices, weights = (each.contiguous() for each in (grad, x, choices, weights))
+    for_x, for_weights, for_gate_up, for_down = wanted
+
+    def work(steps: Portable) -> list[Tensor]:
+        grads, by_token = (grad, True) if hidden is None else steps.for_weight_grad(grad)
+        of_down = [] if hidden is None else [steps.weight_grad(grads, by_token, hidden, False, len(down))]
+        if not (for_x or for_weights or for_gate_up):
+            return of_down
+        grad_preact, dots = steps.gate_grad(grads, by_token, down.mT, preact)
+        del grads
+        found = [steps.sum_rows(steps.linear(grad_preact, gate_up.mT), len(x))] if for_x else []
+        found += [steps.sum_dots(dots, weights)] if for_weights else []
+        found += [steps.weight_grad(grad_preact, False, *steps.for_weight_grad(x), len(down))] if for_gate_up else []
+        return found + of_down
+
+    inputs = (x, choices, weights, gate_up, down)
+    return _run_sorted(_BACKWARD_ROUTE, inputs, activation, tuple(wanted), for_gate_up or for_down, work)
+
+
+_INPUTS = "Tensor x, Tensor choices, Tensor weights, Tensor gate_up, Tensor down"
+_forward_op = define_op(
+    f"experts({_INPUTS}, str activation, bool save) -> Tensor[]", _launch_forward, _allocate_forward
+)
+_backward_op = define_op(
+    f"experts_backward(Tensor grad, {_INPUTS}, Tensor preact, Tensor? hidden, str activation, bool[] wanted) "
+    "-> Tensor[]",
+    _launch_backward,
+    _allocate_backward,
+)
+
+
+class _Experts(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, choices: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, activation: str
+    ) -> Tensor:
+        y, preact, hidden = _forward_op(x, choices, weights, gate_up, down, activation, True)
+        ctx.save_for_backward(x, choices, weights, gate_up, down, preact, hidden if ctx.needs_input_grad[4] else None)
+        ctx.activation = activation
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative("experts")
+        wanted = [ctx.needs_input_grad[index] for index in (0, 2, 3, 4)]
+        found = iter(_backward_op(grad, *ctx.saved_tensors, ctx.activation, wanted))
+        return tuple(next(found) if wants else None for wants in ctx.needs_input_grad)
+
+
+def _check(x: Tensor, choices: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, activation: str) -> None:
+    check_activation(str(activation))  # None is no activation here
+    if x.ndim != 2 or down.ndim != 3 or down.shape[1] != x.shape[1]:
+        raise ValueError(
+            f"x must be (tokens, width) and down (experts, width, inner), not {tuple(x.shape)} and {tuple(down.shape)}."
+        )
+    count, width, inner = down.shape
+    if gate_up.shape not in ((count, 2 * inner, width), (count, inner, width)):
+        raise ValueError(
+            f"gate_up must be {(count, 2 * inner, width)}, or {(count, inner, width)} with no gate, "
+            f"not {tuple(gate_up.shape)}."
+        )
+    if choices.ndim != 2 or choices.shape[0] != x.shape[0] or weights.shape != choices.shape:
+        raise ValueError(
+            f"choices and weights must both be ({x.shape[0]}, k), not {tuple(choices.shape)} and {tuple(weights.shape)}."
+        )
+    if choices.dtype not in (torch.int32, torch.int64) or not weights.is_floating_point():
+        raise ValueError(f"choices must be int32 or int64 and weights floats, not {choices.dtype} and {weights.dtype}.")
+    if not (x.is_floating_point() and x.dtype == gate_up.dtype == down.dtype):
+        raise ValueError(f"x, gate_up and down must share a float dtype, not {x.dtype}, {gate_up.dtype}, {down.dtype}.")
+    if any(each.device != x.device for each in (choices, weights, gate_up, down)):
+        raise ValueError(f"Every tensor must be on x's device, {x.device}.")
+    if count > MAX_EXPERTS or (isinstance(pairs := choices.numel(), int) and pairs > MAX_PAIRS):
+        raise ValueError(f"It takes at most {MAX_EXPERTS} experts and {MAX_PAIRS} choices. Split the call.")
