@@ -101,7 +101,7 @@ GATHER_SCATTER = Pattern(
     max_rows=2**31 - 2**12 - 1, max_width=2**20, min_values=2**23, inference_only=True,
 )  # fmt: skip
 # A row is one choice of one token. Rows are numbered in 32 bits, with their padding.
-EXPERTS = Pattern("experts", None, None, "experts", FLOATS, max_rows=2**30)
+EXPERTS = Pattern("experts", None, "experts", "experts", FLOATS, max_rows=2**30)
 GROUP_NORM = Pattern("group-norm", None, "group-norm", None, FLOATS, max_width=8192, inference_only=True)  # channels
 # The width is that of a key. With a wider one the state does not fit in registers.
 LINEAR_SCAN = Pattern("linear-scan", "scan-fallback", "linear-scan", None, FLOATS, max_width=256)

@@ -13,11 +13,15 @@ from kernel_checks import (
     random,
 )
 
+from ceiling_scout.costs import count
 from ceiling_scout.kernels import experts
 from ceiling_scout.kernels.common.activations import ACTIVATIONS
 from ceiling_scout.kernels.ops.experts import decode
 from ceiling_scout.kernels.ops.experts.launch import Hopper
+from ceiling_scout.kernels.ops.experts.op import experts_apart
 from ceiling_scout.kernels.ops.experts.routing import max_rows, sort_by_expert, tile_for
+from ceiling_scout.kernels.ops.experts.stack import stacked
+from ceiling_scout.schema.calls import Call, Tensor
 
 
 def eager(x, choices, weights, gate_up, down, activation="silu"):
@@ -79,6 +83,27 @@ def test_only_the_wanted_gradient_is_made(trained):
     torch.testing.assert_close(ours, expected)
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("tokens", [1, 20])
+def test_weights_in_tensors_of_their_own_are_not_copied(tokens, dtype, monkeypatch):
+    x, choices, weights, gate_up, down = inputs(tokens, 3, 2, 32, 16, dtype)
+    first, second = [part.clone() for each in gate_up for part in each.chunk(2)], [each.clone() for each in down]
+    monkeypatch.delattr(torch, "stack")
+    found = experts_apart(x, choices, weights, first, second, "silu")
+    monkeypatch.undo()
+    assert torch.equal(found, experts(x, choices, weights, gate_up, down))
+
+
+def test_a_second_derivative():
+    x, choices, weights, gate_up, down = inputs(9, 3, 2, 32, 16)
+
+    def curvature(function):
+        y = function(x.requires_grad_(), choices, weights * x[:, :2], gate_up.requires_grad_(), down)
+        return torch.autograd.grad(torch.autograd.grad(y.square().sum(), x, create_graph=True)[0].norm(), gate_up)
+
+    torch.testing.assert_close(curvature(experts), curvature(eager), atol=1e-4, rtol=1e-4)
+
+
 def test_no_tokens():
     x, choices, weights, gate_up, down = inputs(0, 3, 2, 32, 16)
     y = experts(x, choices, weights, gate_up.requires_grad_(), down)
@@ -90,7 +115,7 @@ def test_decoding_reads_only_the_chosen_experts():
         x, choices, weights, gate_up, down = inputs(tokens, 8, 2, 32, 16, skew=40)
         expected, unused = eager(x, choices, weights, gate_up, down), choices.max() + 1
         gate_up[unused:], down[unused:] = torch.nan, torch.nan
-        assert unused < 8 and decode.suits(choices, gate_up, down) == takes_gemvs
+        assert unused < 8 and decode.suits(choices, stacked(gate_up), stacked(down)) == takes_gemvs
         torch.testing.assert_close(experts(x, choices, weights, gate_up, down), expected)
 
 
@@ -124,6 +149,16 @@ def test_bad_input_is_named(index, change, message):
         experts(*given)
 
 
+def test_its_work_is_counted():
+    x, chosen, weights = Tensor((100, 64), "bfloat16"), Tensor((100, 2), "int64"), Tensor((100, 2), "bfloat16")
+    given = (x, chosen, weights, Tensor((8, 96, 64), "bfloat16"), Tensor((8, 64, 48), "bfloat16"))
+    forward, matrix = 200 * 6 * 64 * 48, Tensor((64, 48), "bfloat16")
+    assert count(Call("ceiling_scout::experts", (*given, "silu", True))).flops == forward
+    assert count(Call("ceiling_scout::experts_apart", (*given[:3], (matrix,) * 16, (matrix,) * 8))).flops == forward
+    for mask, passes in (((True,) * 4, 2), ((True, True, False, False), 1)):
+        assert count(Call("ceiling_scout::experts_backward", (x, *given, x, x, "silu", mask))).flops == passes * forward
+
+
 def test_compiles_for_hopper():
     code = """
 from ceiling_scout.kernels import experts
@@ -150,7 +185,7 @@ for tokens in (256, 1):
 )
 def test_many_tiles_on_a_gpu(tokens, count, top_k, width, inner, skew, dtype):
     given = inputs(tokens, count, top_k, width, inner, dtype, skew=skew)
-    assert Hopper.takes(given[0], *given[3:], tile_for(tokens * top_k, count, 128))
+    assert Hopper.takes(given[0], *map(stacked, given[3:]), tile_for(tokens * top_k, count, 128))
     assert_matches_eager(experts, eager, given)
 
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from kernel_checks import DEVICE, random
+from mixtures import Routed
 from quantized_checks import round_as_a_gpu_does
 from small_models import randomized, remedied
 from torch import nn
@@ -31,6 +32,7 @@ class Block(nn.Module):
         self.first, self.second, self.odd = (nn.Linear(WIDTH, outputs) for outputs in (WIDTH, WIDTH, 37))
         self.down, self.up = nn.Linear(WIDTH, 8, bias=False), nn.Linear(8, WIDTH, bias=False)
         self.wide = nn.Linear(2 * WIDTH, 2 * WIDTH)
+        self.mixture = Routed(WIDTH)
         self.register_buffer("pruned", F.pad(torch.randn(WIDTH, WIDTH) / 8, (0, 0, 0, 7 * WIDTH)))
         self.conv, self.batch_norm = nn.Conv2d(4, 8, 3), nn.BatchNorm2d(8).eval()
 
@@ -153,6 +155,7 @@ CASES = [
     ("causal-conv", lambda self, x: convolve(self.first(x).mT, self.up.weight[:, :4]), True, "short_conv"),
     ("linear-scan", linear_attention, True, "scout.scan."),
     ("lora-dropout", dropped_adapter, True, "masked_input"),
+    ("experts", lambda self, x: self.mixture(x), True, "route_tokens"),
     ("lora", lambda self, x: self.first(x) + self.up(self.down(x)) * 2, True, "lora_linear"),
     ("matrix-vector", lambda self, x: gated_mlp(self, rms(self, x[:, -1:])), False, "gated = True"),
     ("fused-norm", lambda self, x: self.second(rms(self, x + self.first(x))), True, "add_norm"),

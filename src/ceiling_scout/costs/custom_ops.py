@@ -11,6 +11,7 @@ from ceiling_scout.costs.attention import attention_cost, attention_flops
 from ceiling_scout.costs.cost import Attention, Cost, Gemm
 from ceiling_scout.costs.formats import named_dtype, promoted
 from ceiling_scout.costs.gemm import gemm_flops
+from ceiling_scout.costs.serving import experts_cost
 from ceiling_scout.costs.softmax import SOFTMAX_FLOPS
 from ceiling_scout.schema.calls import Arg, Tensor
 
@@ -245,6 +246,36 @@ def _gather_scatter_backward(
     reads = (*(part_of(table, carried) for table in tables if table), source, target, weight if for_x or peak else None)
     grads = wanted((x, weight), (for_x, for_weight))
     return cost_of("gather-scatter", 2 * carried * len(grads), reads, grads)
+
+
+# Experts. The forward pass over stacked weights is with the engines', in `serving`.
+
+
+@FORMULAS.of("ceiling_scout::experts_apart", "x chosen _ first down")
+def _experts_apart(x: Tensor, chosen: Tensor, first: tuple[Tensor, ...], down: tuple[Tensor, ...]) -> Cost:
+    count, (width, inner) = len(down), down[0].shape
+    stacks = Tensor((count, len(first) // count * inner, width), x.dtype), Tensor((count, width, inner), x.dtype)
+    return experts_cost(x, *stacks, chosen)
+
+
+@FORMULAS.of("ceiling_scout::experts_backward", "grad x chosen weights up down _ _ _ mask")
+def _experts_backward(
+    grad: Tensor, x: Tensor, chosen: Tensor, weights: Tensor, up: Tensor, down: Tensor, mask: tuple[bool, ...]
+) -> Cost:
+    (for_x, _, for_up, for_down), (count, outputs, width), inner = mask, up.shape, down.shape[2]
+    rows, through_down = chosen.elements, any(mask[:3])
+    flops = gemm_flops(rows, outputs * (for_x + for_up) + inner * (for_down + through_down), width)
+    used = [
+        part_of(each, each.elements // count * min(count, rows)) for each in wanted((up, down), (for_x, through_down))
+    ]
+    reads = (grad, *wanted((x,), (for_up,)), Tensor((rows, outputs), x.dtype), *used)
+    return cost_of("experts", flops, reads, wanted((x, weights, up, down), mask), dtype=x.dtype)
+
+
+@FORMULAS.of("ceiling_scout::top_k_router", "scores top_k")
+def _top_k_router(scores: Tensor, top_k: int) -> Cost:
+    shape = (*scores.shape[:-1], top_k)
+    return cost_of("reduction", scores.elements, (scores,), [Tensor(shape, scores.dtype), Tensor(shape, "int64")])
 
 
 # Soft-DTW. A chain of dependent cells sets its time, so it stays far above this floor.

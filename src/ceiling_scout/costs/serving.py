@@ -83,7 +83,8 @@ def _scaled_mm(a: Tensor, b: Tensor, out: Tensor | None = None) -> Cost:
 @FORMULAS.of("vllm::inplace_fused_experts vllm::outplace_fused_experts", "x up down _ chosen *rest")
 @FORMULAS.of("sglang::inplace_fused_experts sglang::outplace_fused_experts", "x up down _ chosen *rest")
 @FORMULAS.of("vllm::moe_forward", "x _ _ _ up down chosen")  # the last three as the trace's reader restores them
-def _experts(x: Tensor, up: Tensor, down: Tensor, chosen: Tensor, rest: tuple[Arg, ...] = ()) -> Cost:
+@FORMULAS.of("ceiling_scout::experts", "x chosen _ up down")
+def experts_cost(x: Tensor, up: Tensor, down: Tensor, chosen: Tensor, rest: tuple[Arg, ...] = ()) -> Cost:
     """`up` is `[experts, width (twice if gated), hidden]`. Packed weights have a shorter last side."""
     (tokens, hidden), (experts, outputs, packed_hidden), (_, top_k) = x.shape, up.shape, chosen.shape
     if any(len(each.shape) == 1 and each.dtype == "int32" for each in tensors_in(rest)):

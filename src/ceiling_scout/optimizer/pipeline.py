@@ -24,6 +24,7 @@ PIPELINE = [
     "gather-scatter",
     "causal-conv",
     "linear-scan",
+    "experts",
     "sparse-weights",
     "int4",
     "fp8",  # where int4 is allowed too, this takes the layers with many tokens

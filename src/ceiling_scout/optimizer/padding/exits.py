@@ -12,7 +12,7 @@ from ceiling_scout.optimizer.fx.values import number_in
 from ceiling_scout.optimizer.padding.partition import Partition, Unpackable
 from ceiling_scout.optimizer.padding.reads import Gathered, Indexed, Read, Unless
 from ceiling_scout.optimizer.padding.subgraphs import is_repeatable, with_ancestors
-from ceiling_scout.optimizer.padding.tokenwise import RESHAPES, Axes, index_by_dim
+from ceiling_scout.optimizer.padding.tokenwise import RESHAPES, Axes, index_by_dim, sizes_of
 
 _KEEPS_ZEROS = fx.CASTS | RESHAPES | {"bool", "double", "expand", "getitem", "transpose", "permute"}
 
@@ -59,7 +59,7 @@ def _add_use(exits: Exits, user: Node, node: Node, axes: Axes, cut: Partition) -
     if user.op == "output" or _is_returned_slice(user, read):
         result, index = (node, ...) if user.op == "output" else (user, user.args[1])
         exits.returned += [Returned(place, node, axes, index) for place, each in enumerate(results) if each is result]
-    elif read:
+    elif read := read or _counted_under_a_mask(user, node, axes, cut):
         exits.reads.append(read)
         exits.fills[node] = 0
     else:
@@ -89,6 +89,20 @@ def _masked(node: Node, cut: Partition) -> tuple[Unless, float] | None:
                 mask, axes = mask.args[0], cut.core[mask].operands[mask.args[0]]
             return Unless(mask, axes, value), fill  # type: ignore[arg-type]
     return None
+
+
+def _counted_under_a_mask(user: Node, node: Node, axes: Axes, cut: Partition) -> Unless | None:
+    """`counts.scatter_add(0, choices.flatten(), mask.repeat_interleave(k))`, as in a router's balancing loss."""
+    count = fx.only_user(user)
+    if not (count and fx.called(count).rstrip("_") == "scatter_add" and fx.op_name(user) in RESHAPES):
+        return None
+    given = fx.named_arguments(count, dict.fromkeys(("input", "dim", "index", "src")))
+    if given["index"] is not user or fx.op_name(repeated := given["src"]) != "repeat_interleave" or repeated.kwargs:
+        return None
+    mask, sizes = repeated.args[0], sizes_of(node)
+    is_by_token = axes == Axes(None, 0, flat=True) and list(repeated.args[1:]) == sizes[1:]
+    is_plain = len(sizes_of(user)) == len(sizes_of(mask)) == 1 and mask not in cut.downstream and _can_run_twice(mask)
+    return Unless(mask, axes, 0) if is_by_token and is_plain else None
 
 
 def _is_tensor(node: Any) -> bool:

@@ -1,10 +1,12 @@
 """Side effects that would not survive cutting a graph into parts."""
 
+import operator
 from collections.abc import Set
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from ceiling_scout.compat.fx import is_assertion
 from ceiling_scout.compat.torch import set_grad_enabled
@@ -12,6 +14,16 @@ from ceiling_scout.optimizer.fx import nodes as fx
 from ceiling_scout.optimizer.fx.effects import is_ever_written, written_by
 from ceiling_scout.optimizer.padding.partition import Partition, Unpackable
 from ceiling_scout.optimizer.padding.subgraphs import is_pure
+
+
+def add_to_losses_out_of_place(flat: GraphModule) -> None:
+    """`loss += other`, as with a router's balancing loss, would write to a result of the core."""
+    for node in flat.graph.find_nodes(op="call_function", target=operator.iadd):
+        loss, other = node.args
+        if isinstance(loss, Node) and loss.target is F.cross_entropy and fx.only_user(loss) is node:
+            value = fx.example(other) if isinstance(other, Node) else None
+            if isinstance(value, Tensor) and value.dtype == fx.example(loss).dtype:
+                node.target = operator.add
 
 
 def check_effects(cut: Partition, ahead: Set[Node]) -> None:

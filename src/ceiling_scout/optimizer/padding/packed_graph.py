@@ -16,7 +16,7 @@ from ceiling_scout.optimizer.fx.layout import memory_order
 from ceiling_scout.optimizer.padding.core import core_graph
 from ceiling_scout.optimizer.padding.exits import Returned, find_exits
 from ceiling_scout.optimizer.padding.flat_graph import flattened
-from ceiling_scout.optimizer.padding.hazards import check_effects
+from ceiling_scout.optimizer.padding.hazards import add_to_losses_out_of_place, check_effects
 from ceiling_scout.optimizer.padding.lazy_outputs import LazyOutput, lazy_outputs
 from ceiling_scout.optimizer.padding.mask_reader import MaskReader, Reading
 from ceiling_scout.optimizer.padding.masks import Band
@@ -56,6 +56,7 @@ class PackedGraph:
     def __init__(self, graph: GraphModule, zero_padding: bool) -> None:
         flat = flattened(graph)
         unshift_losses(flat)
+        add_to_losses_out_of_place(flat)
         self._cut = cut = partition(flat)
         self._exits = exits = find_exits(cut)
         self._zero_padding = zero_padding

@@ -28,8 +28,10 @@ _ALONG: dict[str, tuple[int, int | None]] = {
     **dict.fromkeys(("mean", "sum", "var", "std", "amax", "amin", "logsumexp", "softmax", "log_softmax"), (1, None)),
     **dict.fromkeys(("norm", "linalg_vector_norm", "repeat_interleave"), (2, None)),
     **dict.fromkeys(("split", "chunk"), (2, 0)),
-    **{"normalize": (2, 1), "glu": (1, -1), "unbind": (1, 0)},
+    **{"normalize": (2, 1), "glu": (1, -1), "unbind": (1, 0), "topk": (2, -1)},
 }
+# Our ops that make each row from that row of their first few arguments.
+_BY_ROW = {"stacked_experts": 3, "listed_experts": 3, "held_choices": 2}
 RESHAPES = frozenset({"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "view_as", "reshape_as"})
 
 
@@ -152,6 +154,10 @@ class TokenGrid(NamedTuple):
             if name == "addmm":
                 yield _broadcast(first, axes, ndim)
             yield from _factors(args[-2], args[-1], axes, ndim)
+        elif rows := _rows_of(node, name):
+            if ndim - 1 in axes.dims:
+                raise _MixesTokens
+            yield from (_traced(each, axes, lambda dim: dim) for each in rows)
         elif name in RESHAPES and fx.example(first).dtype == fx.example(node).dtype:
             yield first, self._before_reshape(sizes_of(first), sizes_of(node), axes)
         else:
@@ -239,6 +245,16 @@ def _source_dims(node: Node, name: str, axes: Axes, args: tuple[Any, ...]) -> Se
     if len(dims) != ndim or any(dims[dim] is None or old[dims[dim]] != new[dim] for dim in axes.dims):
         raise _MixesTokens
     return dims
+
+
+def _rows_of(node: Node, name: str) -> Sequence[Any]:
+    """For a call that works along the last dimension of several operands, those."""
+    if fx.is_our_op(node):
+        return node.args[: _BY_ROW.get(str(node.target).split(".")[1], 0)]
+    if name == "gather" and len(node.args) == 3 and node.args[1] in (-1, len(sizes_of(node)) - 1):
+        rows: Sequence[Any] = node.args[::2]
+        return rows if sizes_of(rows[0])[:-1] == sizes_of(rows[1])[:-1] else ()
+    return ()
 
 
 def _is_lookup(node: Node) -> bool:

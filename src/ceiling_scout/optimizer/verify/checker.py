@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn.modules.module import register_module_forward_pre_hook
 
+from ceiling_scout.compat.patches import backward_within
 from ceiling_scout.optimizer.install import remedied_within
 from ceiling_scout.optimizer.remedy import Runnable, model_device
 from ceiling_scout.optimizer.verify.reference import activations_on_the_host, reference_dtype, widened
@@ -111,7 +112,9 @@ class AccuracyChecker:
         if self._routing and remedied and remedied.needs_tracing:
             with patch_attr(remedied.rewriter, "prepare", self._routing.hold_in):
                 return self._results(self._runner.run(forward))
-        return self._results(self._runner.run(forward, around_call=self._routing.holding() if self._routing else None))
+        holding = self._routing.holding() if self._routing else None
+        with backward_within(holding) if holding else nullcontext():  # a checkpointed layer routes again there
+            return self._results(self._runner.run(forward, around_call=holding))
 
     def _with_padding_filled(self, name: str, found: Tensor) -> Tensor:
         """An output's rows of zeros are padding that the user has let go of."""

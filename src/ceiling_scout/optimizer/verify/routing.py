@@ -4,22 +4,24 @@ Rounding flips a few near ties, and each flip changes a token's result wholly. T
 Each row takes the choices of the reference's row with the nearest scores, so no order of calls or tokens is assumed.
 """
 
+import operator
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 from torch.overrides import TorchFunctionMode
 
 from ceiling_scout.compat.torch import DisableTorchFunction
 from ceiling_scout.kernels.runtime.library import define_op
 from ceiling_scout.optimizer.fx import nodes as fx
+from ceiling_scout.optimizer.fx.checkpoints import own_bodies
+from ceiling_scout.optimizer.patterns.router import TOPK, part_taken
 
 MAX_CHOICES = 1024  # beyond any router; a top-k over a vocabulary is a choice of tokens, which are held otherwise
 _ROWS_AT_ONCE = 256
-_TOPK: dict[str, Any] = {"input": None, "k": None, "dim": -1, "largest": True, "sorted": True}
 
 
 class Routing:
@@ -39,16 +41,29 @@ class Routing:
 
     def hold_in(self, graph: GraphModule) -> None:
         """As `holding`, for a traced graph."""
+        for body in own_bodies(graph):
+            self.hold_in(body)
         for node in list(graph.graph.nodes):
-            given = fx.named_arguments(node, _TOPK)
+            given = fx.named_arguments(node, TOPK)
             if fx.op_name(node) == "topk" and _is_routing(fx.example(given["input"]), given):
-                users = list(node.users)
-                with graph.graph.inserting_before(node.next):
-                    own = fx.call(graph, _indices_of, node)
-                    held = fx.call(graph, _held_choices, fx.call(graph, torch.detach, given["input"]), own, id(self))
-                    result = fx.call(graph, _with_scores, given["input"], held)
-                for user in users:
-                    user.replace_input_with(node, result)
+                self._hold(node, given)
+
+    def _hold(self, topk: Node, given: dict[str, Any]) -> None:
+        """Part by part, so that `unpad` follows the tokens as it does with nothing held."""
+        graph, scores, users = topk.graph, given["input"], list(topk.users)
+        with graph.inserting_before(topk):
+            detached = fx.call(graph, torch.detach, scores)
+            found = fx.call(graph, torch.topk, detached, *(given[name] for name in list(TOPK)[1:]))
+            held = fx.call(graph, _held_choices, detached, fx.call(graph, operator.getitem, found, 1), id(self))
+            parts = fx.call(graph, torch.gather, scores, -1, held), held
+            for user in users:
+                if (part := part_taken(user)) is None:
+                    user.replace_input_with(topk, fx.call(graph, _paired, *parts))
+                else:
+                    parts[part].meta["example_value"] = fx.example(user)  # which the examples of its views alias
+                    user.replace_all_uses_with(parts[part])
+                    graph.erase_node(user)
+        graph.erase_node(topk)
 
     def choices(self, scores: Tensor, own: Tensor) -> Tensor:
         if (known := self._rows.get((scores.shape[-1], own.shape[-1]))) is None or not scores.numel():
@@ -75,7 +90,7 @@ class _OnTopK(TorchFunctionMode):
         found = func(*args, **(kwargs or {}))
         if func not in (torch.topk, Tensor.topk):
             return found
-        given = _TOPK | dict(zip(_TOPK, args, strict=False)) | (kwargs or {})
+        given = TOPK | dict(zip(TOPK, args, strict=False)) | (kwargs or {})
         return self._action(given["input"], found) if _is_routing(given["input"], given) else found
 
 
@@ -84,12 +99,12 @@ def _is_routing(scores: Tensor, given: dict[str, Any]) -> bool:
     return is_by_row and scores.is_floating_point() and fx.size_hint(scores.shape[-1]) <= MAX_CHOICES
 
 
-def _indices_of(found: Any) -> Tensor:
-    return found[1]
+def _paired(values: Tensor, choices: Tensor) -> Any:
+    return torch.return_types.topk((values, choices))
 
 
 def _with_scores(scores: Tensor, choices: Tensor) -> Any:
-    return torch.return_types.topk((scores.gather(-1, choices), choices))
+    return _paired(scores.gather(-1, choices), choices)
 
 
 _routings: weakref.WeakValueDictionary[int, Routing] = weakref.WeakValueDictionary()

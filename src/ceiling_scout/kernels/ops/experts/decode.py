@@ -5,6 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ceiling_scout.kernels.common.pdl import pdl_options, supports_pdl
+from ceiling_scout.kernels.ops.experts.stack import Stack
 from ceiling_scout.kernels.runtime.autotune import Autotuner
 from ceiling_scout.kernels.runtime.device import next_power_of_two
 
@@ -22,14 +23,14 @@ _GATE = Autotuner("experts_gate_gemv", lambda: [Config(4, 1024, 4), Config(2, 10
 _DOWN = Autotuner("experts_down_gemv", lambda: [Config(16, 256, 4), Config(32, 256, 8), Config(8, 256, 4)], __file__)
 
 
-def suits(choices: Tensor, gate_up: Tensor, down: Tensor) -> bool:
+def suits(choices: Tensor, gate_up: Stack, down: Stack) -> bool:
     tokens, top_k = choices.shape
-    seldom_twice = tokens == 1 or 2 * tokens * top_k <= len(down)
-    has_dense_rows = gate_up[0].is_contiguous() and down[0].is_contiguous()
+    seldom_twice = tokens == 1 or 2 * tokens * top_k <= down.shape[0]
+    has_dense_rows = all(each.strides[1:] == (each.shape[2], 1) for each in (gate_up, down))
     return seldom_twice and tokens * top_k <= MAX_PAIRS and has_dense_rows and max(down.shape[1:]) <= MAX_WIDTH
 
 
-def run(x: Tensor, choices: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, activation: str) -> Tensor:
+def run(x: Tensor, choices: Tensor, weights: Tensor, gate_up: Stack, down: Stack, activation: str) -> Tensor:
     from ceiling_scout.kernels.ops.experts.decode_kernel import down_gemv, gate_gemv
 
     (tokens, top_k), (experts, width, inner) = choices.shape, down.shape
@@ -37,7 +38,7 @@ def run(x: Tensor, choices: Tensor, weights: Tensor, gate_up: Tensor, down: Tens
 
     def run_gate(config: Config) -> None:
         gate_gemv[(tokens * top_k, -(-inner // config.block_n))](
-            x, choices, weights, gate_up, hidden, gate_up.stride(0), inner, width, experts, top_k,
+            x, choices, weights, *gate_up[:2], hidden, gate_up.strides[0], inner, width, experts, top_k,
             gate_up.shape[1] > inner, activation, config.block_n, min(config.block_k, next_power_of_two(width)),
             num_warps=config.num_warps, **pdl,
         )  # fmt: skip
@@ -48,8 +49,8 @@ def run(x: Tensor, choices: Tensor, weights: Tensor, gate_up: Tensor, down: Tens
         if inner > 8 * block_k:  # fewer and longer rows, so that there are programs for every SM
             block_n, block_k = max(1, block_n // 4), 4 * block_k
         down_gemv[(tokens, -(-width // block_n))](
-            hidden, choices, down, y, down.stride(0), width, inner, experts, top_k, block_choices, block_n, block_k,
-            min(3, -(-inner // block_k)), num_warps=config.num_warps, **pdl,
+            hidden, choices, *down[:2], y, down.strides[0], width, inner, experts, top_k, block_choices, block_n,
+            block_k, min(3, -(-inner // block_k)), num_warps=config.num_warps, **pdl,
         )  # fmt: skip
 
     _GATE.run(x.device, (), run_gate)

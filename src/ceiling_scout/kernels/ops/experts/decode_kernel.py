@@ -5,6 +5,7 @@ import triton.language as tl
 
 from ceiling_scout.kernels.common.activations_kernel import activate
 from ceiling_scout.kernels.common.pdl_kernel import pdl_launch_dependents, pdl_wait
+from ceiling_scout.kernels.ops.experts.kernel import weight_of
 
 
 @triton.jit
@@ -14,7 +15,7 @@ def _weights(Rows, k, is_row, K: tl.constexpr):
 
 @triton.jit
 def gate_gemv(
-    X, Choices, Weights, GateUp, Hidden, expert_stride,
+    X, Choices, Weights, GateUp, Addresses, Hidden, expert_stride,
     N: tl.constexpr, K: tl.constexpr, EXPERTS: tl.constexpr, TOP_K: tl.constexpr, GATED: tl.constexpr,
     ACTIVATION: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, USE_PDL: tl.constexpr,
 ):  # fmt: skip
@@ -23,14 +24,17 @@ def gate_gemv(
     pdl_launch_dependents(USE_PDL)  # after the wait, so that the next kernel may read the choices at once
     expert, scale = tl.load(Choices + pair).to(tl.int64), tl.load(Weights + pair).to(tl.float32)
     is_expert = (expert >= 0) & (expert < EXPERTS)
-    Rows, is_row = GateUp + expert * expert_stride + n * K, is_expert & (n < N)
+    PARTS: tl.constexpr = 2 if GATED else 1
+    Gates = weight_of(GateUp, Addresses, expert, expert_stride, is_expert, PARTS, 0, 0) + n * K
+    Ups = weight_of(GateUp, Addresses, expert, expert_stride, is_expert, PARTS, PARTS - 1, N * K) + n * K
+    is_row = is_expert & (n < N)
     gate, up = tl.zeros([BLOCK_N, BLOCK_K], tl.float32), tl.zeros([BLOCK_N, BLOCK_K], tl.float32)
     for start in tl.static_range(0, K, BLOCK_K):
         k = start + tl.arange(0, BLOCK_K)[None, :]
         x = tl.load(X + pair // TOP_K * K + k, k < K, 0).to(tl.float32)
-        gate += _weights(Rows, k, is_row, K).to(tl.float32) * x
+        gate += _weights(Gates, k, is_row, K).to(tl.float32) * x
         if GATED:
-            up += _weights(Rows + N * K, k, is_row, K).to(tl.float32) * x
+            up += _weights(Ups, k, is_row, K).to(tl.float32) * x
     hidden = activate(tl.sum(gate, 1), ACTIVATION, X.dtype.element_ty == tl.float32) * scale
     if GATED:
         hidden *= tl.sum(up, 1)
@@ -39,7 +43,7 @@ def gate_gemv(
 
 @triton.jit
 def down_gemv(
-    Hidden, Choices, Down, Y, expert_stride,
+    Hidden, Choices, Down, Addresses, Y, expert_stride,
     N: tl.constexpr, K: tl.constexpr, EXPERTS: tl.constexpr, TOP_K: tl.constexpr, BLOCK_CHOICES: tl.constexpr,
     BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, AHEAD: tl.constexpr, USE_PDL: tl.constexpr,
 ):  # fmt: skip
@@ -48,7 +52,8 @@ def down_gemv(
     choice, n = line // BLOCK_N, tl.program_id(1) * BLOCK_N + line % BLOCK_N
     pdl_launch_dependents(USE_PDL)
     expert = tl.load(Choices + token * TOP_K + choice, choice < TOP_K, -1).to(tl.int64)
-    Rows, is_row = Down + expert * expert_stride + n * K, (expert >= 0) & (expert < EXPERTS) & (n < N)
+    is_row = (expert >= 0) & (expert < EXPERTS) & (n < N)
+    Rows = weight_of(Down, Addresses, expert, expert_stride, is_row, 1, 0, 0) + n * K
     Hidden += (token * TOP_K + choice) * K
     k, early = tl.arange(0, BLOCK_K)[None, :], ()
     for step in tl.static_range(AHEAD):

@@ -1,4 +1,4 @@
-"""Grouped GEMMs over rows that are sorted by expert, and the sum of each token's rows. See `routing.py` for the layout."""
+"""Grouped GEMMs over rows sorted by expert, as in `routing.py`, and the sum of each token's rows."""
 
 import triton
 import triton.language as tl
@@ -16,8 +16,20 @@ def gate_gradients(grad, gate, up, scale, ACTIVATION: tl.constexpr, PRECISE: tl.
 
 
 @triton.jit
+def weight_of(
+    Weight, Addresses, expert, stride, mask, PARTS: tl.constexpr, PART: tl.constexpr, PART_STRIDE: tl.constexpr
+):
+    """Where an expert's weight starts: in a stack, or with `Addresses` in an aligned tensor of its own."""
+    if Addresses is None:
+        Start = Weight + (expert.to(tl.int64) * stride + PART * PART_STRIDE)
+    else:  # the rounding only tells the compiler of the alignment
+        Start = (tl.load(Addresses + expert * PARTS + PART, mask, 0) // 16 * 16).to(Weight.dtype)
+    return Start
+
+
+@triton.jit
 def grouped_gemm(
-    A, B, Out, Preact, Tokens, Scales, Dots, TileExperts, Sizes, rows, expert_stride,
+    A, B, Addresses, Out, Preact, Tokens, Scales, Dots, TileExperts, Sizes, rows, expert_stride,
     KIND: tl.constexpr, N: tl.constexpr, K: tl.constexpr, N_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr,
     GATED: tl.constexpr, ACTIVATION: tl.constexpr, PRECISION: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, USE_PDL: tl.constexpr,
@@ -39,15 +51,19 @@ def grouped_gemm(
     n, k = tile_n * BLOCK_N + tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_K)
     source = row if Tokens is None else tl.load(Tokens + row).to(tl.int64)
     A += source[:, None] * K + k[None, :]
-    B += tl.load(TileExperts + tile_m).to(tl.int64) * expert_stride + n[None, :] * N_STRIDE + k[:, None] * K_STRIDE
+    expert, in_b = tl.load(TileExperts + tile_m), n[None, :] * N_STRIDE + k[:, None] * K_STRIDE
+    PARTS: tl.constexpr = 2 if KIND == "gate" and GATED else 1
+    Up = weight_of(B, Addresses, expert, expert_stride, True, PARTS, PARTS - 1, N * N_STRIDE) + in_b
+    B = weight_of(B, Addresses, expert, expert_stride, True, PARTS, 0, 0) + in_b
     in_n = (n < N)[None, :]
     acc, up = tl.zeros([BLOCK_M, BLOCK_N], tl.float32), tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
     for start in range(0, K, BLOCK_K):
         in_k = k < (BLOCK_K if K % BLOCK_K == 0 else K - start)
         a = tl.load(A, (source >= 0)[:, None] & in_k[None, :], 0)
         acc = tl.dot(a, tl.load(B, in_n & in_k[:, None], 0), acc, input_precision=PRECISION)
-        if KIND == "gate" and GATED:
-            up = tl.dot(a, tl.load(B + N * N_STRIDE, in_n & in_k[:, None], 0), up, input_precision=PRECISION)
+        if PARTS == 2:
+            up = tl.dot(a, tl.load(Up, in_n & in_k[:, None], 0), up, input_precision=PRECISION)
+            Up += BLOCK_K * K_STRIDE
         A += BLOCK_K
         B += BLOCK_K * K_STRIDE
 

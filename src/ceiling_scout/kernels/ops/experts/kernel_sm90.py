@@ -48,16 +48,15 @@ def _locate(job, tile, SHAPE: gl.constexpr):
         m, n = swizzle_tile(tile % (M // BLOCK_M * TILES_N), M // BLOCK_M, TILES_N)
         expert, start, count = gl.load(group), gl.load(group + 1), gl.load(group + 2)
         return expert, m * BLOCK_M, n * WIDTH, start, start + count, gl.maximum(gl.cdiv(count, BLOCK_K), 4)
-    else:
-        m, n = swizzle_tile(tile, tiles // TILES_N, TILES_N)
-        return (
-            gl.load(Table + m),
-            m * BLOCK_M,
-            n * WIDTH,
-            gl.to_tensor(0),
-            gl.to_tensor(0),
-            gl.to_tensor(SHAPE[3] // BLOCK_K),
-        )
+    m, n = swizzle_tile(tile, tiles // TILES_N, TILES_N)
+    return (
+        gl.load(Table + m),
+        m * BLOCK_M,
+        n * WIDTH,
+        gl.to_tensor(0),
+        gl.to_tensor(0),
+        gl.to_tensor(SHAPE[3] // BLOCK_K),
+    )
 
 
 @gluon.jit
@@ -146,7 +145,7 @@ def grouped_gemm(
     KIND: gl.constexpr, M: gl.constexpr, N: gl.constexpr, K: gl.constexpr, EXPERTS: gl.constexpr,
     B_IS_KN: gl.constexpr, ACTIVATION: gl.constexpr,
 ):  # fmt: skip
-    """With `Tokens`, A is a pointer, and its rows are gathered. K takes 4 steps or more, 6 for "gate" and 16 for "gate_grad"."""
+    """With `Tokens`, A is a pointer to rows that are gathered. K takes no fewer steps than the epilogue: DONE."""
     GATHERS: gl.constexpr = Tokens is not None
     SHAPE: gl.constexpr = (KIND, M, N, K, B_IS_KN, GATHERS)
     TILES_N: gl.constexpr = (N + 127) // 128 if KIND == "gate" else (N + BLOCK_N - 1) // BLOCK_N

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ceiling_scout.kernels.common.pdl import pdl_options, supports_pdl
 from ceiling_scout.kernels.ops.experts.routing import MAX_TILE, Sorted
+from ceiling_scout.kernels.ops.experts.stack import Stack
 from ceiling_scout.kernels.runtime.autotune import Autotuner
 from ceiling_scout.kernels.runtime.device import is_tma_aligned, next_power_of_two, num_sms, tma_descriptor
 
@@ -35,21 +36,21 @@ _WEIGHT_GRAD = Autotuner("experts_weight_grad", _weight_grad_configs, __file__)
 
 
 class Portable:
-    """A weight is (experts, outputs, inputs), with any strides. `by_token` says that `a` has a row for each token."""
+    """`by_token` says that `a` has a row for each token."""
 
     def __init__(self, order: Sorted, activation: str) -> None:
         self.order, self.activation, self.rows = order, activation, len(order.tokens)
         self.pdl = pdl_options(supports_pdl(order.rows.device))
 
-    def gate(self, x: Tensor, weight: Tensor, hidden: Tensor, preact: Tensor | None) -> None:
+    def gate(self, x: Tensor, weight: Stack, hidden: Tensor, preact: Tensor | None) -> None:
         self._gemm("gate", x, weight, hidden, preact, True, hidden.shape[1], weight.shape[1] > hidden.shape[1])
 
-    def linear(self, a: Tensor, weight: Tensor) -> Tensor:
+    def linear(self, a: Tensor, weight: Stack) -> Tensor:
         out = a.new_empty((self.rows, weight.shape[1]))
         self._gemm("plain", a, weight, out, None, False, weight.shape[1], False)
         return out
 
-    def gate_grad(self, a: Tensor, by_token: bool, weight: Tensor, preact: Tensor) -> tuple[Tensor, Tensor]:
+    def gate_grad(self, a: Tensor, by_token: bool, weight: Stack, preact: Tensor) -> tuple[Tensor, Tensor]:
         """The gradient of `preact`, and that of the scales in parts."""
         out, width = torch.empty_like(preact), weight.shape[1]
         dots = self._gemm("gate_grad", a, weight, out, preact, by_token, width, preact.shape[1] > width)
@@ -91,20 +92,20 @@ class Portable:
         return out
 
     def _gemm(
-        self, kind: str, a: Tensor, weight: Tensor, out: Tensor, preact: Tensor | None, by_token: bool, n: int,
+        self, kind: str, a: Tensor, weight: Stack, out: Tensor, preact: Tensor | None, by_token: bool, n: int,
         gated: bool,
     ) -> Tensor | None:  # fmt: skip
         from ceiling_scout.kernels.ops.experts.kernel import grouped_gemm
 
         order, pairs = self.order, len(self.order.rows)
-        tiles = min(self.rows // order.tile, pairs // order.tile + min(pairs, len(weight)))
+        tiles = min(self.rows // order.tile, pairs // order.tile + min(pairs, weight.shape[0]))
 
         def run(config: Config) -> Tensor | None:
             tiles_n = -(-n // config.block_n)
             dots = order.scales.new_empty((tiles_n, self.rows)) if kind == "gate_grad" else None
             grouped_gemm[(tiles * tiles_n,)](
-                a, weight, out, preact, order.tokens if by_token else None, order.scales, dots, order.tile_experts,
-                order.sizes, self.rows, weight.stride(0), kind, n, a.shape[1], *weight.stride()[1:], gated,
+                a, *weight[:2], out, preact, order.tokens if by_token else None, order.scales, dots, order.tile_experts,
+                order.sizes, self.rows, weight.strides[0], kind, n, a.shape[1], *weight.strides[1:], gated,
                 self.activation, _precision(a), order.tile, config.block_n, config.block_k,
                 num_warps=config.num_warps, num_stages=config.num_stages, **self.pdl,
             )  # fmt: skip
@@ -115,36 +116,37 @@ class Portable:
 
 class Hopper(Portable):
     @staticmethod
-    def takes(x: Tensor, gate_up: Tensor, down: Tensor, tile: int) -> bool:
+    def takes(x: Tensor, gate_up: Stack, down: Stack, tile: int) -> bool:
         _, width, inner = down.shape
         return (
             tile == MAX_TILE
             and gate_up.shape[1] == 2 * inner
-            and all(each.is_contiguous() and is_tma_aligned(each) for each in (x, gate_up, down))
+            and all(each.addresses is None for each in (gate_up, down))
+            and all(each.is_contiguous() and is_tma_aligned(each) for each in (x, gate_up.base, down.base))
             and width % 128 == 0
             and inner % 64 == 0
             and width >= 1024  # fewer steps could not hide the epilogues
             and inner >= 256
         )
 
-    def gate(self, x: Tensor, weight: Tensor, hidden: Tensor, preact: Tensor | None) -> None:
+    def gate(self, x: Tensor, weight: Stack, hidden: Tensor, preact: Tensor | None) -> None:
         n, k = hidden.shape[1], x.shape[1]
         saved = [None, None] if preact is None else [_tiles(half, 128, 64) for half in preact.chunk(2, 1)]
-        b = _tiles(weight.flatten(0, 1), 128, 64)
+        b = _tiles(weight.base.flatten(0, 1), 128, 64)
         self._launch("gate", [x, b, _tiles(hidden, 128, 64), None, *saved], True, None, 0, n, k, False)
 
-    def linear(self, a: Tensor, weight: Tensor) -> Tensor:
+    def linear(self, a: Tensor, weight: Stack) -> Tensor:
         _, n, k = weight.shape
-        out, is_kn = a.new_empty((self.rows, n)), not weight.is_contiguous()
-        b = _tiles(weight.mT.flatten(0, 1), 64, 256) if is_kn else _tiles(weight.flatten(0, 1), 256, 64)
+        out, is_kn = a.new_empty((self.rows, n)), not weight.base.is_contiguous()
+        b = _tiles(weight.base.mT.flatten(0, 1), 64, 256) if is_kn else _tiles(weight.base.flatten(0, 1), 256, 64)
         self._launch("plain", [_tiles(a, 128, 64), b, _tiles(out, 128, 64), *[None] * 3], False, None, 0, n, k, is_kn)
         return out
 
-    def gate_grad(self, a: Tensor, by_token: bool, weight: Tensor, preact: Tensor) -> tuple[Tensor, Tensor]:
+    def gate_grad(self, a: Tensor, by_token: bool, weight: Stack, preact: Tensor) -> tuple[Tensor, Tensor]:
         _, n, k = weight.shape
         out, dots = torch.empty_like(preact), self.order.scales.new_empty((-(-n // 256), self.rows))
         halves = [_tiles(half, 128, 32) for whole in (out, preact) for half in whole.chunk(2, 1)]
-        operands = [a if by_token else _tiles(a, 128, 64), _tiles(weight.mT.flatten(0, 1), 64, 256), *halves]
+        operands = [a if by_token else _tiles(a, 128, 64), _tiles(weight.base.mT.flatten(0, 1), 64, 256), *halves]
         self._launch("gate_grad", operands, by_token, dots, 0, n, k, True)
         return out, dots
 

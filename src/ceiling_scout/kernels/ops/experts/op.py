@@ -1,5 +1,6 @@
 """The expert layer of a mixture of experts: sort, gather, gated MLP and weighted scatter, with no host sync."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,9 +13,10 @@ from ceiling_scout.kernels.common.activations import ACTIVATIONS, Activation, ch
 from ceiling_scout.kernels.ops.experts import decode
 from ceiling_scout.kernels.ops.experts.launch import Hopper, Portable
 from ceiling_scout.kernels.ops.experts.routing import MAX_TILE, max_rows, sort_by_expert, tile_for
+from ceiling_scout.kernels.ops.experts.stack import Stack, left_apart, stacked
 from ceiling_scout.kernels.runtime.device import can_launch
 from ceiling_scout.kernels.runtime.gluon_route import GluonRoute
-from ceiling_scout.kernels.runtime.library import define_op, needs_grad, refuse_second_derivative
+from ceiling_scout.kernels.runtime.library import define_op, needs_grad
 
 MAX_EXPERTS = 4096  # the sort holds a count for each in registers
 MAX_PAIRS = catalog.EXPERTS.max_rows
@@ -37,6 +39,20 @@ def experts(
     return _forward_op(x, choices, weights, gate_up, down, activation, False)[0]
 
 
+def experts_apart(
+    x: Tensor, choices: Tensor, weights: Tensor, first: list[Tensor], down: list[Tensor], activation: Activation
+) -> Tensor:
+    """`experts` with no checks, on a tensor for each matrix: `first` has each expert's gate and up in turn.
+
+    They are read where they lie, unless they need a cast to x's dtype or a backward pass.
+    """
+    matrices = (*first, *down)
+    if can_launch(x) and all(each.dtype == x.dtype for each in matrices) and not needs_grad(x, weights, *matrices):
+        return _apart_op(x, choices, weights, first, down, activation)
+    gate_up = torch.stack(first).view(len(down), -1, x.shape[1])
+    return experts(x, choices, weights, gate_up.to(x.dtype), torch.stack(down).to(x.dtype), activation)
+
+
 def reference(x: Tensor, choices: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, activation: str) -> Tensor:
     y = torch.zeros_like(x)
     for expert, (first, second) in enumerate(zip(gate_up.unbind(), down.unbind(), strict=True)):
@@ -51,12 +67,12 @@ _FORWARD_ROUTE, _BACKWARD_ROUTE = GluonRoute("experts", __file__), GluonRoute("e
 
 
 def _run_sorted(
-    route: GluonRoute, inputs: Sequence[Tensor], activation: str, variant: tuple[bool, ...], with_groups: bool,
-    work: Callable[[Portable], list[Tensor]],
+    route: GluonRoute, inputs: tuple[Tensor, Tensor, Tensor, Stack, Stack], activation: str,
+    variant: tuple[bool, ...], with_groups: bool, work: Callable[[Portable], list[Tensor]],
 ) -> list[Tensor]:  # fmt: skip
     x, choices, weights, gate_up, down = inputs
-    tile = tile_for(choices.numel(), len(down), MAX_TILE if x.element_size() == 2 else 64)
-    order = sort_by_expert(choices, weights, len(down), tile, with_groups)
+    tile = tile_for(choices.numel(), down.shape[0], MAX_TILE if x.element_size() == 2 else 64)
+    order = sort_by_expert(choices, weights, down.shape[0], tile, with_groups)
     if not Hopper.takes(x, gate_up, down, tile):
         return work(Portable(order, activation))
     key = (x.dtype, *down.shape, activation, *variant)
@@ -78,10 +94,23 @@ def _launch_forward(
 ) -> list[Tensor]:
     if not len(x):
         return _allocate_forward(x, choices, weights, gate_up, down, activation, save)
+    return _forward(x, choices, weights, stacked(gate_up), stacked(down), activation, save)
+
+
+def _launch_apart(
+    x: Tensor, choices: Tensor, weights: Tensor, first: list[Tensor], down: list[Tensor], activation: str
+) -> Tensor:
+    stacks = left_apart(first, len(down)), left_apart(down, len(down))
+    return _forward(x, choices, weights, *stacks, activation, False)[0] if len(x) else x.new_empty(x.shape)
+
+
+def _forward(
+    x: Tensor, choices: Tensor, weights: Tensor, gate_up: Stack, down: Stack, activation: str, save: bool
+) -> list[Tensor]:
     x, choices, weights = x.contiguous(), choices.contiguous(), weights.contiguous()
     if not save and decode.suits(choices, gate_up, down):
         return [decode.run(x, choices, weights, gate_up, down, activation)]
-    rows = max_rows(choices.numel(), len(down))
+    rows = max_rows(choices.numel(), down.shape[0])
     preact, hidden = x.new_empty((rows, gate_up.shape[1])) if save else None, x.new_empty((rows, down.shape[2]))
 
     def work(steps: Portable) -> list[Tensor]:
@@ -116,20 +145,25 @@ def _launch_backward(
         of_down = [] if hidden is None else [steps.weight_grad(grads, by_token, hidden, False, len(down))]
         if not (for_x or for_weights or for_gate_up):
             return of_down
-        grad_preact, dots = steps.gate_grad(grads, by_token, down.mT, preact)
+        grad_preact, dots = steps.gate_grad(grads, by_token, stacked(down.mT), preact)
         del grads
-        found = [steps.sum_rows(steps.linear(grad_preact, gate_up.mT), len(x))] if for_x else []
+        found = [steps.sum_rows(steps.linear(grad_preact, stacked(gate_up.mT)), len(x))] if for_x else []
         found += [steps.sum_dots(dots, weights)] if for_weights else []
         found += [steps.weight_grad(grad_preact, False, *steps.for_weight_grad(x), len(down))] if for_gate_up else []
         return found + of_down
 
-    inputs = (x, choices, weights, gate_up, down)
+    inputs = (x, choices, weights, stacked(gate_up), stacked(down))
     return _run_sorted(_BACKWARD_ROUTE, inputs, activation, tuple(wanted), for_gate_up or for_down, work)
 
 
 _INPUTS = "Tensor x, Tensor choices, Tensor weights, Tensor gate_up, Tensor down"
 _forward_op = define_op(
     f"experts({_INPUTS}, str activation, bool save) -> Tensor[]", _launch_forward, _allocate_forward
+)
+_apart_op = define_op(
+    "experts_apart(Tensor x, Tensor choices, Tensor weights, Tensor[] first, Tensor[] down, str activation) -> Tensor",
+    _launch_apart,
+    lambda x, *_: x.new_empty(x.shape),
 )
 _backward_op = define_op(
     f"experts_backward(Tensor grad, {_INPUTS}, Tensor preact, Tensor? hidden, str activation, bool[] wanted) "
@@ -151,9 +185,14 @@ class _Experts(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_second_derivative("experts")
-        wanted = [ctx.needs_input_grad[index] for index in (0, 2, 3, 4)]
-        found = iter(_backward_op(grad, *ctx.saved_tensors, ctx.activation, wanted))
+        saved = ctx.saved_tensors
+        if torch.is_grad_enabled():  # for a second derivative. Views keep one input's gradient out of another's
+            inputs = [each.view_as(each) for each in saved[:5]]
+            leaves = list(itertools.compress(inputs, ctx.needs_input_grad))
+            found = iter(torch.autograd.grad(reference(*inputs, ctx.activation), leaves, grad, create_graph=True))  # type: ignore[call-arg]
+        else:
+            wanted = [ctx.needs_input_grad[index] for index in (0, 2, 3, 4)]
+            found = iter(_backward_op(grad, *saved, ctx.activation, wanted))
         return tuple(next(found) if wants else None for wants in ctx.needs_input_grad)
 
 
@@ -171,7 +210,7 @@ def _check(x: Tensor, choices: Tensor, weights: Tensor, gate_up: Tensor, down: T
         )
     if choices.ndim != 2 or choices.shape[0] != x.shape[0] or weights.shape != choices.shape:
         raise ValueError(
-            f"choices and weights must both be ({x.shape[0]}, k), not {tuple(choices.shape)} and {tuple(weights.shape)}."
+            f"choices and weights must both be (tokens, k), not {tuple(choices.shape)} and {tuple(weights.shape)}."
         )
     if choices.dtype not in (torch.int32, torch.int64) or not weights.is_floating_point():
         raise ValueError(f"choices must be int32 or int64 and weights floats, not {choices.dtype} and {weights.dtype}.")

@@ -1,0 +1,1 @@
+"""Finding the expert layers of a mixture of experts by their behaviour, and running them as one op."""

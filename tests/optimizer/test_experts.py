@@ -1,0 +1,184 @@
+"""Expert layers are found by what they do, however they are spelled, and near misses are left alone."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from kernel_checks import DEVICE, random
+from mixtures import Loop, Mlp, Routed, plain_mlp
+from padded_batches import texts
+from small_models import decoder, randomized, remedied, tokens
+from torch import nn
+
+from ceiling_scout.optimizer import backend
+from ceiling_scout.optimizer.experts.probe import match_experts
+from ceiling_scout.optimizer.install import RemediedForward
+from ceiling_scout.optimizer.verify.checker import AccuracyChecker
+from ceiling_scout.optimizer.verify.snapshot import preserved
+
+
+@pytest.fixture
+def built(monkeypatch):
+    """The code of each graph, as the remedies leave it."""
+    codes, rewrite = [], backend._rewrite
+    monkeypatch.setattr(backend, "_rewrite", lambda graph, *rest: (rewrite(graph, *rest), codes.append(graph.code)))
+    return codes
+
+
+def qwen(implementation="grouped_mm", dtype=torch.float32, **options):
+    sizes = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "num_hidden_layers": 1}
+    model = decoder("Qwen3Moe", dtype, norm_topk_prob=True, **sizes | options)
+    model.set_experts_implementation(implementation)
+    return model
+
+
+def results(run, model, *args, **kwargs):
+    y = run(*args, **kwargs)
+    y = y if torch.is_tensor(y) else y[0]
+    return y, *torch.autograd.grad(y.sin().sum(), list(model.parameters()), allow_unused=True)
+
+
+def assert_as_eager(model, forward, *args, **kwargs):
+    found, expected = (results(each, model, *args, **kwargs) for each in (model, forward.original))
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+    return found
+
+
+@pytest.mark.parametrize("implementation", ["grouped_mm", "batched_mm", "eager"])
+def test_each_of_transformers_spellings_is_one_op_in_one_graph(implementation, built):
+    model, ids = qwen(implementation).train(), tokens(2, 5)
+    forward, undo = remedied(model, ["experts"])
+    assert_as_eager(model, forward, ids, labels=ids)
+    assert len(built) == 1 and "stacked_experts" in built[0] and "route_tokens" in built[0]
+    undo()
+    assert not any("forward" in vars(module) for module in model.modules())
+
+
+@pytest.mark.parametrize("family", ["Mixtral", "Olmoe", "Qwen2Moe"])
+def test_other_families_match(family):
+    model = decoder(family, num_hidden_layers=1, eos_token_id=0, moe_intermediate_size=16)
+    assert [name for name, module in model.named_modules() if match_experts(module)] == ["model.layers.0.mlp.experts"]
+
+
+@pytest.mark.parametrize("make", [Loop, lambda: Loop(expert=plain_mlp), Routed], ids=["loop", "no gate", "stacks"])
+def test_hand_written_layers(make, built):
+    model, x = nn.Sequential(make()).to(DEVICE), random(2, 5, 64)
+    forward, _ = remedied(model, ["experts"])
+    assert_as_eager(model, forward, x)
+    with torch.no_grad():
+        torch.testing.assert_close(model(x[:1, :1]), forward.original(x[:1, :1]))
+    assert len(built) == 2 and all("_experts" in code and "topk" not in code for code in built)
+
+
+def test_an_expert_that_the_loop_skips_gets_no_gradient():
+    model = nn.Sequential(Loop(skips=True)).to(DEVICE)
+    model[0].router.bias.data[1] = -99
+    forward, _ = remedied(model, ["experts"])
+    found = assert_as_eager(model, forward, random(2, 5, 64))
+    assert sum(each is None for each in found) == 3 and forward.remedies[0].summary()
+
+
+def test_a_hook_or_a_change_after_the_plan_is_honoured():
+    model, x, seen = nn.Sequential(Loop()).to(DEVICE), random(1, 3, 64), []
+    forward, _ = remedied(model, ["experts"])
+    assert_as_eager(model, forward, x)
+    hook = model[0].experts[0].register_forward_hook(lambda *_: seen.append(1))
+    model(x)
+    hook.remove()
+    assert seen == [1]
+    for expert in model[0].experts:
+        expert.act = nn.ReLU()
+    assert_as_eager(model, forward, x)
+
+
+class Clamped(Mlp):
+    def forward(self, x):
+        return self.w2(self.act(self.w3(x).clamp(max=7)) * self.w1(x))
+
+
+class Detached(Mlp):
+    def forward(self, x):
+        return self.w2(self.act(self.w3(x.detach())) * self.w1(x))
+
+
+class Dropped(Mlp):
+    def forward(self, x):
+        return F.dropout(super().forward(x), 0.01, self.training)
+
+
+class WithCapacity(Loop):
+    def tokens_of(self, choices, index):
+        return [each[: max(16, 3 * len(choices) // 4)] for each in super().tokens_of(choices, index)]
+
+
+class KeepsItsLoss(Loop):
+    def route(self, rows):
+        self.aux_loss = self.router(rows).square().mean()
+        return super().route(rows)
+
+
+LOSSES = []
+
+
+class ReportsItsLoss(Loop):
+    def route(self, rows):
+        LOSSES.append(self.router(rows).square().mean())
+        return super().route(rows)
+
+
+class Balanced(Loop):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("bias", torch.zeros(4))
+
+    def route(self, rows):
+        logits, choices = (self.router(rows) + self.bias).topk(2)
+        return logits.softmax(-1), choices
+
+
+@pytest.mark.parametrize("kind", [Clamped, Detached, Dropped, WithCapacity, KeepsItsLoss, ReportsItsLoss, Balanced])
+def test_near_misses_are_left_alone(kind):
+    module = Loop(expert=kind) if issubclass(kind, Mlp) else kind()
+    before, state = set(vars(module)), torch.get_rng_state()
+    assert match_experts(module) is None
+    assert set(vars(module)) == before and not LOSSES and torch.get_rng_state().equal(state)
+    assert match_experts(Loop())
+
+
+@pytest.mark.parametrize(("checkpoints", "aux_loss"), [(False, False), (True, False), (False, True)])
+def test_padding_is_removed_through_it_also_while_the_routing_is_held(checkpoints, aux_loss, built):
+    model, batch = qwen("eager", torch.float16, output_router_logits=aux_loss).train(), texts([9, 3, 5])
+    labels = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
+    if checkpoints:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+
+    def step():
+        loss = model(**batch, labels=labels).loss
+        loss.backward()
+        return loss.detach()
+
+    forward = RemediedForward(model, ["unpad", "experts", "fused-loss"], strict=True)
+    with preserved(model, None) as snapshot:
+        AccuracyChecker(model, step, snapshot).check(forward)
+    assert any(all(name in code for name in ("varlen_attention", "stacked_experts", "held_choices")) for code in built)
+    assert all(remedy.summary() for remedy in forward.remedies)
+
+
+def test_generate_gives_the_same_tokens_with_a_fused_router(built):
+    model, ids = qwen(use_cache=True).eval(), tokens(1, 4)
+    expected = copy.deepcopy(model).generate(ids, max_new_tokens=3, do_sample=False)
+    remedied(model, ["experts"])
+    assert model.generate(ids, max_new_tokens=3, do_sample=False).equal(expected)
+    assert built and all("stacked_experts" in code and "softmax" not in code for code in built)
+
+
+def test_under_autocast_and_aot_autograd(built):
+    model, x = randomized(nn.Sequential(Routed()), torch.float32), random(2, 5, 64)
+    forward, _ = remedied(model, ["experts"])
+    forward.remedies[0].build = lambda run, graph, _: torch.compile(graph, backend="aot_eager", fullgraph=True)
+    with torch.autocast(DEVICE, torch.float16):
+        found, expected = (results(each, model, x) for each in (model, forward.original))
+    assert "stacked_experts" in built[0]
+    for ours, theirs in zip(found, expected, strict=True):
+        assert ours.dtype == theirs.dtype and (ours - theirs).norm() < 0.01 * theirs.norm()
