@@ -143,6 +143,16 @@ def is_output_capturing_hook(hook: object) -> bool:
     return getattr(hook, "__module__", "") == "transformers.utils.output_capturing"
 
 
+def is_input_gradient_hook(hook: object) -> bool:
+    return getattr(hook, "__qualname__", "").endswith("enable_input_require_grads.<locals>.make_inputs_require_grads")
+
+
+def checkpoint_options(module: Any) -> dict[str, Any]:
+    """What the module passes to `torch.utils.checkpoint`; empty if it checkpoints nothing."""
+    own = vars(module)
+    return getattr(own.get("_gradient_checkpointing_func"), "keywords", {}) if own.get("gradient_checkpointing") else {}
+
+
 @contextmanager
 def default_loss_picked(module: Any) -> Iterator[None]:
     """Look the module's loss up now, so that `forward` finds it with no warning logged."""

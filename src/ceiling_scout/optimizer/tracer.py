@@ -1,7 +1,7 @@
 """Send a `forward` through Dynamo, and hand each graph that comes out to whichever rewriter is calling."""
 
 import weakref
-from collections import Counter
+from collections import Counter, UserDict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -16,6 +16,7 @@ from ceiling_scout.compat.dynamo import CompileError, compile_with, forget_trace
 from ceiling_scout.optimizer.backend import Rewriter
 from ceiling_scout.optimizer.fx.checkpoints import with_real_checkpoints
 from ceiling_scout.optimizer.fx.nodes import copy_of
+from ceiling_scout.optimizer.hf.input_gradients import tracing_through_input_gradients
 from ceiling_scout.optimizer.hf.loss import tracing_through_default_loss
 from ceiling_scout.optimizer.patterns.whole_calls import keeping_calls_whole
 from ceiling_scout.optimizer.remedy import Runnable
@@ -98,6 +99,7 @@ class Tracer:
             suppressing_errors(not rewriter.strict),
             tracing_through_default_loss(),
             keeping_calls_whole(),
+            tracing_through_input_gradients(rewriter.model),
         ):
             yield True
         self._traces[frame.f_code] += len(self.graphs) > before
@@ -128,6 +130,6 @@ def _integer_tensors(value: Any, depth: int = 4) -> Iterator[Tensor]:
     if type(value) is Tensor:
         if value.ndim <= 2 and value.dtype in (torch.int64, torch.int32, torch.bool, torch.uint8):
             yield value
-    elif depth and isinstance(value, dict | list | tuple):
-        for part in value.values() if isinstance(value, dict) else value:
+    elif depth and isinstance(value, dict | UserDict | list | tuple):  # a tokenizer returns a UserDict
+        for part in value if isinstance(value, list | tuple) else value.values():
             yield from _integer_tensors(part, depth - 1)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ceiling_scout.optimizer.padding.padded_call import PaddedCall
+from ceiling_scout.optimizer.padding.real_reads import PaddedTokens, RealPart
 from ceiling_scout.optimizer.runtime.lazy_logits import LazyLogits
 
 
@@ -15,6 +16,7 @@ class LazyOutput(NamedTuple):
     packed: Tensor
     shape: Sequence[int]
     unpack: Callable[[Tensor, Tensor | float], Tensor]  # takes the packed tensor and the padding
+    kept: Callable[[], Tensor] | None = None  # which of [batch, length] are real, if those are its first dimensions
 
 
 def lazy_outputs(outputs: Sequence[LazyOutput], call: PaddedCall | None) -> tuple[Tensor, ...]:
@@ -29,6 +31,19 @@ def _values(output: LazyOutput, call: PaddedCall | None, place: int) -> Tensor:
     return output.unpack(output.packed.detach(), call.results()[place] if call else 0)
 
 
+def _lazy(output: LazyOutput, call: PaddedCall | None, place: int) -> LazyLogits:
+    described = functools.partial(_values, output, call, place), output.shape, output.packed.dtype, output.packed.device
+    if not (call and output.kept):
+        return LazyLogits(*described)
+    tokens = PaddedTokens(*described)
+    tokens.real_part = RealPart(functools.partial(_values, output, None, place), output.kept)
+    return tokens
+
+
+def _reaches_padding(output: LazyOutput, grad: Any) -> bool:
+    return not output.kept or bool(grad[~output.kept()].any())
+
+
 class _Deferred(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -36,10 +51,7 @@ class _Deferred(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         ctx.state = outputs, call, trained
         ctx.set_materialize_grads(False)
-        lazy = tuple(
-            LazyLogits(functools.partial(_values, each, call, place), each.shape, each.packed.dtype, each.packed.device)
-            for place, each in enumerate(outputs)
-        )
+        lazy = tuple(_lazy(each, call, place) for place, each in enumerate(outputs))
         ctx.mark_non_differentiable(
             *(ours for ours, each in zip(lazy, outputs, strict=True) if not each.packed.requires_grad)
         )
@@ -51,6 +63,9 @@ class _Deferred(torch.autograd.Function):
         places = [place for place, grad in enumerate(grads) if grad is not None and outputs[place].packed.requires_grad]
         if not places:
             return (None,) * (3 + len(outputs) + len(trained))
+        skipped: list[None] = []
+        if call and not is_higher_order and not any(_reaches_padding(outputs[at], grads[at]) for at in places):
+            call, trained, skipped = None, [], [None] * len(trained)
         with torch.enable_grad():  # through views, at which the inner pass stops
             packed = {place: outputs[place].packed.view_as(outputs[place].packed) for place in places}
             args = call.inputs() if call else []
@@ -63,4 +78,4 @@ class _Deferred(torch.autograd.Function):
             results, sources, [grads[place] for place in places], allow_unused=True, create_graph=is_higher_order
         )
         by_place = dict(zip(places, found, strict=False))
-        return None, None, None, *map(by_place.get, range(len(outputs))), *found[len(places) :]
+        return None, None, None, *map(by_place.get, range(len(outputs))), *found[len(places) :], *skipped

@@ -23,6 +23,7 @@ from ceiling_scout.optimizer.padding.masks import Band
 from ceiling_scout.optimizer.padding.packing import Buckets, Packing
 from ceiling_scout.optimizer.padding.padded_call import PaddedCall, Usage
 from ceiling_scout.optimizer.padding.partition import Unpackable, partition
+from ceiling_scout.optimizer.padding.real_reads import is_slice
 from ceiling_scout.optimizer.padding.sdpa import arguments_of
 from ceiling_scout.optimizer.padding.shifted_loss import unshift_losses
 from ceiling_scout.optimizer.padding.subgraphs import Part, Size, with_ancestors
@@ -167,7 +168,11 @@ class PackedGraph:
         shape: Sequence[int] = packing.padded_shape(packed, returned.axes)
         if returned.index is not ...:
             shape = torch.empty(shape, device="meta")[returned.index].shape
-        return LazyOutput(packed, shape, functools.partial(_unpack, packing, returned, self._orders[returned.source]))
+        unpack = functools.partial(_unpack, packing, returned, self._orders[returned.source])
+        index = (slice(None),) * 2 if returned.index is ... else returned.index
+        if returned.axes == (0, 1, False) and type(packed) is Tensor and is_slice(index):
+            return LazyOutput(packed, shape, unpack, lambda: packing.kept()[index[:2]])
+        return LazyOutput(packed, shape, unpack)
 
     def _supports(self, bands: Bands) -> bool:
         return all(

@@ -93,6 +93,11 @@ class Packing:
         order = [*axes.dims, *(dim for dim in range(stacked.ndim) if dim not in axes.dims)]
         return self.unpack(stacked, axes, 0, order).unbind()
 
+    def kept(self) -> Tensor:
+        """Which positions of [batch, length] are real."""
+        kept = self._index.new_zeros(self.shape[0] * self.shape[1], dtype=torch.bool)
+        return kept.index_fill_(0, self._index[0], True).view(self.shape)
+
     def padded_shape(self, packed: Tensor, axes: Axes) -> list[int]:
         batch, length = self.shape
         sizes = {axes.batch: batch, axes.length: batch * length if axes.flat else length}

@@ -31,6 +31,8 @@ MAX_READ_SCORE, READ_SCORE_DECAY = 2.0, 0.75
 
 # A caller that brings a KV cache, as `generate` does, will read it.
 _FILLS_A_CACHE = ContextVar("fills_a_cache", default=False)
+# If a call has labels and its graph returns only padded tensors, the loss follows outside the trace, as TRL's does.
+_HAS_LABELS = ContextVar("has_labels", default=False)
 
 
 class Unpad(Remedy):
@@ -46,9 +48,11 @@ class Unpad(Remedy):
     def wrap(self, forward: Runnable) -> Runnable:
         def noting_a_cache(*args: Any, **kwargs: Any) -> Any:
             entered = _FILLS_A_CACHE.set(any(hasattr(value, "get_seq_length") for value in kwargs.values()))
+            labelled = _HAS_LABELS.set(kwargs.get("labels") is not None)
             try:
                 return forward(*args, **kwargs)
             finally:
+                _HAS_LABELS.reset(labelled)
                 _FILLS_A_CACHE.reset(entered)
 
         return noting_a_cache
@@ -119,7 +123,7 @@ class _Runner:
         packed, self._first_shape = self._packed, self._first_shape or batch.shape
         if PADDING_IS_UNREAD.get():
             return not batch.is_padded_on_the_right and (batch.bands in self.cores or len(self.cores) < MAX_CORES)
-        if batch.padding and packed.returns_padding and packed.returns_only_padded:
+        if batch.padding and packed.returns_padding and packed.returns_only_padded and not _HAS_LABELS.get():
             return False  # they are bound to be read
         if batch.bands in self.cores:
             return packed.is_symbolic or batch.padding >= MIN_PADDING or self._padded is None

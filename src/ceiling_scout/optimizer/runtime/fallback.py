@@ -306,9 +306,7 @@ class _Output(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         ctx.passes, ctx.call, ctx.place, ctx.upstream = passes, call, place, upstream
         value = result[0]
-        if isinstance(value, LazyLogits):
-            return LazyLogits(lambda: value.detach(), value.shape, value.dtype, value.device)
-        return value.detach()
+        return value._detached_unread() if isinstance(value, LazyLogits) else value.detach()
 
     @staticmethod
     def backward(ctx: Any, seed: Tensor | None) -> tuple[Tensor | None, ...]:

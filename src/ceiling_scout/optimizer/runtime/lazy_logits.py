@@ -53,6 +53,9 @@ class LazyLogits(Tensor):
             self._real = self._continued(self._read_values().detach)
         return self._real
 
+    def _detached_unread(self) -> "LazyLogits":
+        return type(self)(lambda: self.detach(), self.shape, self.dtype, self.device)
+
     def _continued(self, make: Callable[[], Tensor]) -> Tensor:
         with torch.inference_mode(False), torch.enable_grad():  # whatever mode the first reader happens to be in
             return _SameValues.apply(self, make)
@@ -70,7 +73,7 @@ class LazyLogits(Tensor):
             lazy = args[0]  # mixed-precision trainers widen every output, read or not
             widened = functools.partial(cls, lazy._compute, lazy.shape, torch.float32, lazy.device)
             return lazy if lazy.dtype == torch.float32 else lazy._continued(widened)
-        args, kwargs = tree_map_only(cls, cls._read, (args, kwargs or {}))
+        args, kwargs = tree_map_only(cls, lambda each: each._read(), (args, kwargs or {}))
         return func(*args, **kwargs)
 
     @classmethod
@@ -91,8 +94,14 @@ def _with_edges_as_inputs(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple
             each.retain_grad()
         return torch.autograd.graph.get_gradient_edge(each) if _is_as_made(each) else each
 
+    def root(each: Any) -> Any:
+        """Given its gradient, an output's values play no part. `get_gradient_edge` would read them."""
+        is_seeded = kwargs.get("grad_outputs") is not None and not kwargs.get("is_grads_batched")
+        is_unread = is_seeded and isinstance(each, LazyLogits) and each._real is None and each.grad_fn
+        return torch.autograd.graph.GradientEdge(each.grad_fn, each.output_nr) if is_unread else each
+
     if func is torch.autograd.grad:
-        return (args[0], tuple(map(edge, args[1])), *args[2:]), kwargs
+        return (tuple(map(root, args[0])), tuple(map(edge, args[1])), *args[2:]), kwargs
     return args, kwargs | {"inputs": tree_map_only(LazyLogits, edge, kwargs.get("inputs"))}
 
 
