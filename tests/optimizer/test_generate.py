@@ -16,7 +16,7 @@ from rewriting import without_code_generation
 from small_models import DEVICE, VOCABULARY, decoder, padding_mask, randomized, remedied, tokens
 
 from ceiling_scout.optimizer import plan
-from ceiling_scout.optimizer.hf import decode_loop, decode_step, generate, static_cache
+from ceiling_scout.optimizer.hf import decode_loop, decode_step, generate, other_batches, static_cache
 from ceiling_scout.optimizer.install import RemediedForward, plan_of
 from ceiling_scout.optimizer.pipeline import known_remedies
 from ceiling_scout.optimizer.search import strategy
@@ -436,6 +436,8 @@ def test_a_compiled_step_is_captured(monkeypatch):
     model, eager, _ = pair(names=["torch-compile", "static-cache"])
     assert_same(model, eager, tokens(1, 4))
     assert last_step(model).replay and plan_of(model).remedies[0].summary()
+    monkeypatch.setattr("ceiling_scout.optimizer.passes.torch_compile.refuse_while_capturing", None)  # no compile
+    assert_same(model, eager, tokens(3, 4))
 
 
 ANY_PROMPT = ["unpad", "no-needless-mask", "cuda-graph", "static-cache"]
@@ -565,3 +567,20 @@ def test_a_graph_that_holds_for_one_batch_size_alone_is_not_run_on_another():
     model, eager, _ = pair(model, traces_prompts=True)
     assert_same_tokens(model, eager, tokens(1, 5), max_new_tokens=5, min_new_tokens=5)
     assert last_step(model).replay
+
+
+def test_the_first_step_compiles_for_other_batch_sizes_and_leaves_its_own_cache_alone(monkeypatch):
+    monkeypatch.setattr(other_batches, "WARMED_ON", (DEVICE,))
+    monkeypatch.setattr(other_batches, "BATCHES", (1, 3))
+    model, eager, _ = pair(names=["decode-attention", "static-cache"])
+    resize, batches = other_batches.with_others, []
+
+    def noting(*given):
+        args = resize(*given)
+        batches.append({len(arg) for arg in args if type(arg) is torch.Tensor and arg.ndim > 1})
+        return args
+
+    monkeypatch.setattr(other_batches, "with_others", noting)
+    monkeypatch.setattr(other_batches._LOG, "info", lambda *failure: batches.append(failure))
+    assert_same(model, eager, tokens(2, 5))
+    assert batches in ([{1}, {3}], [{3}, {1}])

@@ -21,7 +21,7 @@ from ceiling_scout.optimizer.hf.loss import tracing_through_default_loss
 from ceiling_scout.optimizer.patterns.whole_calls import keeping_calls_whole
 from ceiling_scout.optimizer.remedy import Runnable
 from ceiling_scout.optimizer.runtime.cudagraph import DECODE_STEP
-from ceiling_scout.optimizer.runtime.stand_ins import REQUEST, NotOneGraph, Request, only_as_a_graph, real_arguments
+from ceiling_scout.optimizer.runtime.stand_ins import REQUEST, NotOneGraph, Request, only_as_a_graph, with_others
 
 MAX_TRACES = 48  # of one function
 MAX_MISSES = 6  # calls in a row that each needed a new trace: something changes on every call
@@ -112,7 +112,7 @@ class Tracer:
             # Out of recompiles, or under the user's own run-only mode, Dynamo takes any model's entry that fits.
             rewriter, ours = _REWRITER.get(None), traced()
             if (request := REQUEST.get()) and request.stand_ins and request.stand_ins.real:
-                args = real_arguments(plain, args, request.stand_ins.real)
+                args = with_others(plain, args, request.stand_ins.real)
             return rewriter.run(ours, args) if rewriter and ours else plain(*args)
 
         return run

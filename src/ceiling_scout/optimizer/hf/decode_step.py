@@ -95,7 +95,8 @@ class Captures:
     """Graphs that never run at once, on one memory pool."""
 
     def __init__(self) -> None:
-        self._pool, self._last = Pool(), None  # a pool ends with its last graph
+        self._pool = Pool()
+        self._last: InferenceReplay | None = None  # a pool ends with its last graph
 
     def __call__(self, run: Runnable, args: Sequence[Any] = ()) -> InferenceReplay:
         try:

@@ -129,7 +129,7 @@ class Decoder:
     def sampler_for(self, rules: Rules, logits: Tensor) -> Sampler:
         rows = rows_for(len(logits))
         kind = Sampler.kind_of(rules, rows, logits)
-        self._samplers[kind] = self._samplers.pop(kind, None) or Sampler(rules, rows, logits)
+        self._samplers[kind] = self._samplers.pop(kind) if kind in self._samplers else Sampler(rules, rows, logits)
         if len(self._samplers) > MAX_SAMPLERS:
             del self._samplers[next(iter(self._samplers))]
         self._wait_for_last_call(logits.device)

@@ -76,7 +76,8 @@ def _fuse_tables(graph: GraphModule, cos: Node) -> None:
     like, (count,), width = fx.example(ends[0]), fx.shape(frequencies), fx.shape(angles)[-1]
     if not (isinstance(count, int) and isinstance(width, int) and can_launch(fx.example(frequencies), like)):
         return
-    scale = math.prod(each for node in _scalings(cos) if fx.op_name(node) == "mul" for each in node.args[1:])  # type: ignore[arg-type]
+    factors: list[Any] = [node.args[1] for node in _scalings(cos) if fx.op_name(node) == "mul"]
+    scale = float(math.prod(factors))
     given = {
         frequencies: torch.linspace(1, 1e-3, count, device=like.device).to(fx.example(frequencies).dtype),
         positions: torch.tensor([[0], [7], [389]], device=like.device).to(fx.example(positions).dtype),

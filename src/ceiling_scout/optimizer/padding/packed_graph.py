@@ -48,7 +48,7 @@ class Batch(NamedTuple):
 
     @property
     def is_padded_on_the_right(self) -> bool:
-        return np.count_nonzero((self.positions + 1) % self.shape[1] == 0) < self.shape[0]
+        return int(np.count_nonzero((self.positions + 1) % self.shape[1] == 0)) < self.shape[0]
 
 
 class PackedGraph:

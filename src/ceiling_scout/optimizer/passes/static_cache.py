@@ -1,6 +1,5 @@
 """In transformers' `generate`, keep the cache at fixed addresses and replay each token's step as one CUDA graph."""
 
-import functools
 import importlib
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -11,6 +10,7 @@ from torch.fx import GraphModule
 from ceiling_scout.compat.torch import FOR_CUDA_GRAPHS, require_symbols
 from ceiling_scout.compat.transformers import require_generation_loops, takes_static_cache
 from ceiling_scout.optimizer.fx import nodes as fx
+from ceiling_scout.optimizer.hf.other_batches import compile_for_other_batches
 from ceiling_scout.optimizer.hf.prologue import fuse_prologue
 from ceiling_scout.optimizer.remedy import Remedy, Runnable, model_device
 from ceiling_scout.optimizer.runtime.cudagraph import DECODE_STEP, why_not_capturable
@@ -57,7 +57,16 @@ class StaticCache(Remedy):
             fuse_prologue(graph)
 
     def build(self, run: Runnable, graph: GraphModule, example_inputs: Sequence[Any]) -> Runnable:
-        return functools.partial(_run_graph, run)
+        cold = [graph] if DECODE_STEP.get() and not self.before_a_compiler else []
+
+        def run_graph(*args: Any) -> Any:
+            if not (step := DECODE_STEP.get()):
+                return run(*args)
+            if cold:
+                compile_for_other_batches(cold.pop(), run, args, step.buffers.position)
+            return step.run_graph(run, args)
+
+        return run_graph
 
     def summary(self) -> str | None:
         if self.decoder and self.decoder.steps_taken:
@@ -79,11 +88,6 @@ def _missing_symbol() -> str | None:
     except ImportError as error:
         return f"this release of transformers is not supported: {error}"
     return None
-
-
-def _run_graph(run: Runnable, *args: Any) -> Any:
-    step = DECODE_STEP.get()
-    return step.run_graph(run, args) if step else run(*args)
 
 
 require_symbols(*FOR_CUDA_GRAPHS)

@@ -15,6 +15,7 @@ from ceiling_scout.optimizer.fx.checkpoints import with_real_checkpoints
 from ceiling_scout.optimizer.fx.regions import Region, by_regions
 from ceiling_scout.optimizer.remedy import Remedy, Runnable
 from ceiling_scout.optimizer.runtime.cudagraph import refuse_while_capturing
+from ceiling_scout.optimizer.runtime.stand_ins import is_batch_of_one
 from ceiling_scout.utils.user_code import describe_failure
 
 _ARGUMENTS: ContextVar[Sequence[Any]] = ContextVar("arguments")
@@ -29,7 +30,11 @@ class Inductor(Remedy):
         self._ran: set[_Compiled] = set()
 
     def build(self, run: Runnable, graph: GraphModule, example_inputs: Sequence[Any]) -> Runnable:
-        return by_regions(graph, self._runnable).forward
+        compiled, was_one = by_regions(graph, self._runnable).forward, is_batch_of_one()
+        if was_one is None or graph.meta.get("bucketed"):
+            return compiled
+        # `generate` has one trace for all batch sizes. Inductor would need two, and the second would stall a request.
+        return lambda *args: (compiled if is_batch_of_one() == was_one else run)(*args)
 
     def _runnable(self, region: Region) -> Runnable:
         compiled = _in_use.get(region.key) or _in_use.setdefault(region.key, _Compiled(region))
