@@ -126,7 +126,7 @@ PADDING = Pattern("padding", "padding", "unpad")
 DECODE_LOOP = Pattern("decode-loop", "launch-bound", "static-cache")
 # With more rows the multiplies outlast the read of the weights, and tensor cores win.
 GEMV = Pattern(
-    "gemv", None, "matrix-vector", None, FLOATS, max_rows=4, max_width=32768, aligned=("width",), inference_only=True
+    "gemv", None, "matrix-vector", None, FLOATS, max_rows=64, max_width=32768, aligned=("width",), inference_only=True
 )
 LORA = Pattern("lora", None, "lora", max_width=256)  # the width is the rank
 LORA_DROPOUT = Pattern("lora-dropout", None, "lora-dropout")

@@ -1,8 +1,11 @@
 import pytest
 import torch
+import torch.nn.functional as F
 from kernel_checks import DEVICE, DTYPES, assert_close_as_eager, compiled_for_hopper, random
 
-from ceiling_scout.kernels.ops.decode_attention.op import attend, reference, store_and_attend
+from ceiling_scout.kernels.ops.decode_attention import op
+from ceiling_scout.kernels.ops.decode_attention.op import attend, reference, rotate_store_attend, store_and_attend
+from ceiling_scout.kernels.ops.rotary.op import reference as rotary
 
 
 def decode_attention(q, keys, values, mask=None, scale=None):
@@ -52,6 +55,35 @@ def test_storing_the_new_token(place, dtype):
     check(found, q, *expected, mask)
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("size", "width", "eps"), [(32, 32, 0.1), (40, 12, None)])
+def test_norm_and_rotary_on_rows_of_many_lengths(size, width, eps, dtype, monkeypatch):
+    monkeypatch.setattr(op, "num_sms", lambda _: 132)
+    q, keys, values = problem(4, 3, 1, 1300, size, dtype)
+    key, value = (random(4, 1, 1, size, dtype=dtype) for _ in range(2))
+    cos, sin = (random(4, 1, width, dtype=dtype) for _ in range(2))
+    weights, position = [eps and random(size, dtype=dtype) for _ in range(2)], torch.tensor([1200], device=DEVICE)
+    places, firsts = torch.arange(1300, device=DEVICE), torch.tensor([0, 1031, 1200, 300], device=DEVICE)
+    mask = ((places >= firsts[:, None]) & (places <= 1200)).view(4, 1, 1, 1300)
+    mask[3, ..., 500:] = False  # its new key is stored, though not seen
+
+    def unfused(dtype):
+        pair = [each.to(dtype) for each in (q, key)]
+        pair = [F.rms_norm(x, (size,), w.to(dtype), eps) for x, w in zip(pair, weights, strict=True)] if eps else pair
+        query, new_key = rotary(*pair, cos.to(dtype), sin.to(dtype))
+        caches = keys.to(dtype).index_copy(2, position, new_key), values.index_copy(2, position, value).to(dtype)
+        return reference(query, *caches, mask, 0.2), *caches
+
+    eager, exact = unfused(dtype), unfused(torch.float64)
+    keys[1, :, :1031] = values[1, :, :1031] = eager[1][1, :, :1031] = torch.nan  # padding is not read
+    found = rotate_store_attend(q, keys, values, mask, 0.2, key, value, position, cos, sin, *weights, eps)
+    assert_close_as_eager(found, eager[0], exact[0])
+    assert_close_as_eager(*(each[:, :, 1200] for each in (keys, eager[1], exact[1])))
+    assert torch.equal(values[:, :, 1031:], eager[2][:, :, 1031:]) and torch.equal(
+        keys[0, :, :1200], eager[1][0, :, :1200]
+    )
+
+
 def test_gradients_and_the_compiler():
     q, keys, values = problem(2, 4, 2, 20, 16, torch.float32)
     compiled = torch.compile(decode_attention, backend="aot_eager", fullgraph=True)
@@ -76,6 +108,6 @@ for size in (64, 256):
     store_and_attend(q, keys, keys, mask, 0.1, new, new, position)
 """
     )
-    assert len(kernels) == 4
+    assert len(kernels) == 2
     for kernel in kernels:
         assert not kernel["spilled_bytes"] and kernel["shared_bytes"] < 99 * 1024

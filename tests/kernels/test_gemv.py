@@ -4,6 +4,8 @@ import torch.nn.functional as F
 from kernel_checks import DEVICE, DTYPES, assert_close_as_eager, assert_matches_eager, compiled_for_hopper, random
 from torch.utils._pytree import tree_map_only
 
+from ceiling_scout.kernels import quantize_weight
+from ceiling_scout.kernels.ops.gemv import launch
 from ceiling_scout.kernels.ops.gemv.op import fused_gemv, reference
 
 PLAIN = {"norm": "", "norm_weight": None, "norm_bias": None, "eps": 0.0, "activation": "", "gated": False}
@@ -13,11 +15,12 @@ def matrix_vector(x, weight, bias=None):
     return fused_gemv(x, [weight], [bias])[0]
 
 
-def check(x, weights, biases, **options):
+def check(x, weights, biases, found=None, **options):
     arguments = (x, weights, biases, *(PLAIN | {"residual": None} | options).values())
     exact = reference(*tree_map_only(torch.Tensor, torch.Tensor.double, arguments))
-    found = fused_gemv(x, weights, biases, **options)
-    for three in zip(found, reference(*arguments), exact, strict=True):
+    found = found or fused_gemv(x, weights, biases, **options)
+    eager = reference(x, [weight.to(x.dtype) for weight in weights], *arguments[2:])
+    for three in zip(found, eager, exact, strict=True):
         assert_close_as_eager(*three)
 
 
@@ -45,9 +48,38 @@ def test_a_gate_an_activation_and_a_residual(dtype):
     check(x, weights[:1], [None], residual=random(150, 2, dtype=dtype).T)
 
 
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+@pytest.mark.parametrize(("rows", "width"), [(2, 40), (17, 1048), (64, 520), (65, 72)])
+def test_batches_with_split_k(rows, width, dtype, monkeypatch):
+    monkeypatch.setattr(launch, "num_sms", lambda _: 132)
+    x, scale = random(rows, 1, width, dtype=dtype) + 1, random(width, dtype=dtype)
+    weights = [random(outputs, width, dtype=dtype, scale=width**-0.5) for outputs in (70, 70, 9)]
+    biases = [None, random(70, dtype=dtype), random(9, dtype=dtype)]
+    check(x, weights, biases, norm="layer", norm_weight=scale, norm_bias=scale.flip(0), eps=0.1)
+    check(x, weights[:2], biases[:2], norm="rms", norm_weight=scale, eps=0.1, activation="silu", gated=True)
+    check(x, weights[2:], biases[2:], residual=random(rows, 1, 9, dtype=dtype))
+    check(x, weights[1:2], biases[1:2], activation="gelu")
+
+
+@pytest.mark.parametrize("format", ["int4", "fp8-e4m3-block"])
+@pytest.mark.parametrize(("rows", "width"), [(1, 200), (2, 8500)])
+def test_quantized_weights(rows, width, format):
+    dtype, sizes = DTYPES[-1], (48, 48, 48)
+    weights = [random(outputs, width, dtype=dtype, scale=width**-0.5) for outputs in sizes]
+    x, scale = random(rows, width, dtype=dtype) + 1, random(width, dtype=dtype)
+    for count, options in [
+        (3, {"norm": "layer", "eps": 0.1}),
+        (2, {"norm": "rms", "norm_weight": scale, "eps": 0.1, "activation": "silu", "gated": True}),
+        (1, {"residual": random(rows, 48, dtype=dtype)}),
+    ]:
+        stacked, biases = quantize_weight(torch.cat(weights[:count]), format), [random(48, dtype=dtype)] * count
+        found = fused_gemv(x, weights[:count], biases, format=format, quantized=stacked[2:], **options)
+        check(x, stacked.dequantize().split(48), biases, found, **options)
+
+
 def test_what_the_kernel_does_not_take():
     weight = random(40, 24)
-    for x, matrix in [(random(9, 24), weight), (random(1, 40), weight.T), (random(0, 24), weight)]:
+    for x, matrix in [(random(65, 24), weight), (random(1, 40), weight.T), (random(0, 24), weight)]:
         assert torch.equal(matrix_vector(x, matrix), F.linear(x, matrix))
 
 

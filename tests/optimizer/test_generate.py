@@ -258,10 +258,9 @@ def test_a_llama_layer_takes_few_kernels():
         run(*args)
     calls = [event for event in profile.events() if event.name.startswith("ceiling_scout")]
     ours = [call.name.split("::")[1] for call in calls if not any(child in calls for child in call.cpu_children)]
-    assert sum(event.name == "aten::rsqrt" for event in profile.events()) == 1  # the last norm, outside the layer
     ours = [name for name in ours if name not in ("decode_mask", "rotary_tables")]
-    assert ours[:6] == ["matrix_vector", "rotary", "store_and_attend", *["matrix_vector"] * 3]
-    assert not {"aten::linear", "aten::index_copy_", "aten::silu"} & {event.name for event in profile.events()}
+    assert ours[:6] == ["matrix_vector", "rotate_store_attend", *["matrix_vector"] * 4]
+    assert not {"aten::linear", "aten::index_copy_", "aten::silu", "aten::rsqrt"} & {e.name for e in profile.events()}
 
 
 ON_A_GPU = [*KERNELS, "fused-norm", "merged-projections", "gated-act", "rotary", "cuda-graph"]

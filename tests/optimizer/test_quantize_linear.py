@@ -74,8 +74,10 @@ def test_layers_run_on_rounded_copies_that_follow_the_weights(name):
 
 @torch.no_grad()
 def test_layers_on_one_input_share_a_launch(monkeypatch):
-    shapes, kernel = [], _quantize_linear._KERNELS["int4"]
-    monkeypatch.setitem(_quantize_linear._KERNELS, "int4", lambda x, w, b: shapes.append(w.shape) or kernel(x, w, b))
+    shapes, kernel = [], _quantize_linear.QUANTIZED_LINEARS["int4"]
+    monkeypatch.setitem(
+        _quantize_linear.QUANTIZED_LINEARS, "int4", lambda x, w, b: shapes.append(w.shape) or kernel(x, w, b)
+    )
     model = Block()
     remedied(model, ["int4"])
     model(rows())

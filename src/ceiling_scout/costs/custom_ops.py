@@ -54,16 +54,31 @@ def _pairs_beside(length: int, reach: int) -> int:
 
 
 @FORMULAS.of("ceiling_scout::matrix_vector", "x weights biases _ norm_weight norm_bias _ _ gated residual")
+@FORMULAS.of(
+    "ceiling_scout::quantized_matrix_vector",
+    "x weights biases _ norm_weight norm_bias _ _ gated residual _ _ quantized max_rows",
+)
 @FORMULAS.of("ceiling_scout::merged_linear", "x weights biases")
-def _several_linears(x: Tensor, weights: tuple[Tensor, ...], gated: bool = False, **also_read: Arg) -> Cost:
+def _several_linears(
+    x: Tensor,
+    weights: tuple[Tensor, ...],
+    gated: bool = False,
+    quantized: Arg = None,
+    max_rows: int | None = None,
+    **also_read: Arg,
+) -> Cost:
     problem = Gemm(math.prod(x.shape[:-1]), sum(weight.shape[0] for weight in tensors_in(weights)), x.shape[-1])
     output = Tensor((*x.shape[:-1], problem.n // (1 + gated)), x.dtype)
     flops = gemm_flops(problem.m, problem.n, problem.k)
-    return cost_of("gemm", flops, (x, weights, *also_read.values()), [output], problem=problem)
+    is_quantized = quantized and (max_rows is None or problem.m <= max_rows)
+    return cost_of(
+        "gemm", flops, (x, quantized if is_quantized else weights, *also_read.values()), [output], problem=problem
+    )
 
 
 @FORMULAS.of("ceiling_scout::decode_attention", "q k v mask _ unmasked")
 @FORMULAS.of("ceiling_scout::store_and_attend", "q k v mask _ new_key new_value _ unmasked")
+@FORMULAS.of("ceiling_scout::rotate_store_attend", "q k v mask _ new_key new_value _ _ _ _ _ _ unmasked")
 def _decode_attention(
     q: Tensor, k: Tensor, v: Tensor, mask: Arg = None, unmasked: int | None = None, **stored: Tensor
 ) -> Cost:

@@ -31,7 +31,7 @@ def plan_split_k(y: Tensor, tiles: int, steps: int, tile_tokens: int, programs_p
     room = min(programs_per_sm * num_sms(y.device), _MAX_TILES)
     splits = max(1, min(room // tiles, max_splits(tile_tokens), steps // 2))
     partials = y.new_empty(splits * y.numel() if splits > 1 else 1, dtype=torch.float32)
-    return SplitK((tiles, splits), partials, _counters_on(y.device))
+    return SplitK((tiles, splits), partials, counters_on(y.device))
 
 
 def prepare_counters(device: torch.device) -> None:
@@ -43,7 +43,7 @@ def prepare_counters(device: torch.device) -> None:
         _counters.setdefault(device, counters)
 
 
-def _counters_on(device: torch.device) -> Tensor:
+def counters_on(device: torch.device) -> Tensor:
     prepare_counters(device)
     stream = torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else 0
     row = _rows[device, stream]

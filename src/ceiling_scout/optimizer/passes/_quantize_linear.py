@@ -4,6 +4,7 @@ import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar
 
 import torch
@@ -11,20 +12,22 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from ceiling_scout.kernels import fp8_linear, int4_linear, quantize_weight
-from ceiling_scout.kernels.quant.layout import BLOCK, FP8_BLOCKS, QuantizedWeight
+from ceiling_scout.kernels import quantize_weight
+from ceiling_scout.kernels.ops.gemv.launch import QUANTIZED_TILE
+from ceiling_scout.kernels.ops.gemv.op import QUANTIZED_LINEARS
+from ceiling_scout.kernels.quant.layout import QuantizedWeight
 from ceiling_scout.kernels.runtime.library import define_op
 from ceiling_scout.optimizer.fx import nodes as fx
 from ceiling_scout.optimizer.fx.effects import no_side_effects_between
 from ceiling_scout.optimizer.fx.layout import views_if_laid_out_as
 from ceiling_scout.optimizer.fx.nodes import size_hint
 from ceiling_scout.optimizer.fx.replace import inserting_for, substitute
+from ceiling_scout.optimizer.passes._few_rows import few_rows_groups, fuse
 from ceiling_scout.optimizer.patterns.linear import Linear, as_layer, match_linear
 from ceiling_scout.optimizer.remedy import Remedy, model_device
 from ceiling_scout.optimizer.runtime.weight_cache import derive
 
 MIN_WEIGHTS = 2**18  # smaller layers, such as routers, gain nothing and can least afford the error
-_KERNELS: dict[str, Callable[..., Tensor]] = {"int4": int4_linear, FP8_BLOCKS: fp8_linear}
 
 
 class QuantizedLinears(Remedy):
@@ -47,6 +50,11 @@ class QuantizedLinears(Remedy):
             return
         tables = {tuple(each.weight.shape) for each in self.model.modules() if isinstance(each, torch.nn.Embedding)}
         layers = {node: linear for node, linear in linears.items() if self._takes(node, linear, tables)}
+        quantize = partial(derive, _Quantized(self.format, False))
+        for few in few_rows_groups(graph):
+            fits = all(node in layers and _is_whole_tiles(linear) for node, linear in few.items())
+            if fits and fuse(few, quantize, format=self.format, max_quantized_rows=self.max_tokens):
+                self._quantized.update(id(fx.stored_tensor(layers.pop(node).weight)) for node in few)
         for group in _reading_one_input(layers):
             together = len(group) > 1 and _replace_together(group, self)
             replaced = [node for node in group if together or _replace(node, self)]
@@ -83,7 +91,7 @@ def _launch(
         results = [F.linear(*as_layer(x, weight, bias, transposed, dtype)) for weight in weights]
         return torch.cat(results, -1) if len(results) > 1 else results[0].contiguous()
     weight = QuantizedWeight(format, (_width(weights, transposed), x.shape[-1]), *quantized)
-    return _KERNELS[format](x.to(dtype), weight, None if bias is None else bias.to(dtype))
+    return QUANTIZED_LINEARS[format](x.to(dtype), weight, None if bias is None else bias.to(dtype))
 
 
 def _allocate(
@@ -121,13 +129,17 @@ def _layer_shape(linear: Linear) -> tuple[int, int]:
     return (columns, rows) if linear.transposed else (rows, columns)
 
 
+def _is_whole_tiles(linear: Linear) -> bool:
+    return _layer_shape(linear)[0] % QUANTIZED_TILE == 0
+
+
 def _reading_one_input(layers: dict[Node, Linear]) -> list[list[Node]]:
-    """Such layers can share a launch, and round as they would alone if each is whole blocks."""
+    """Such layers share a launch, and their quantized copy with the graphs for a few rows."""
     groups: list[list[Node]] = []
     latest: dict[object, list[Node]] = {}
     for node, linear in layers.items():
-        can_share = linear.bias is None and _layer_shape(linear)[0] % BLOCK == 0
-        key = (linear.x, linear.transposed, fx.example(node).dtype) if can_share else node
+        can_share = _is_whole_tiles(linear) and (linear.bias is None or linear.bias.op == "placeholder")
+        key = (linear.x, linear.transposed, linear.bias is None, fx.example(node).dtype) if can_share else node
         if key not in latest or not no_side_effects_between(latest[key][-1], node):
             latest[key] = []
             groups.append(latest[key])
@@ -144,6 +156,8 @@ def _quantized_call(nodes: list[Node], remedy: QuantizedLinears) -> Node | None:
         return None
     options, graph = (transposed, fx.example(nodes[0]).dtype, remedy.format, remedy.max_tokens), nodes[0].graph
     with inserting_for(nodes[0]):
+        if bias is not None and len(linears) > 1:
+            bias = fx.call(graph, torch.cat, [linear.bias for linear in linears])
         return fx.call(graph, _quantized_linear, x, weights, bias, *options, tensors)
 
 

@@ -54,6 +54,15 @@ def match_norm(node: Node) -> NormSite | None:
     return _with_residual(_with_activation(NormSite(x, nodes, weight, bias, eps, node.target is F.rms_norm)))
 
 
+def norm_ending_at(end: Node) -> NormSite | None:
+    """One with no activation, whose result `end` is."""
+    node = end
+    while is_cast(node):
+        node = node.all_input_nodes[0]
+    site = match_norm(node)
+    return site if site and site.nodes[-1] is end and not site.activation else None
+
+
 def _widens(node: Node) -> bool:
     return is_cast(node) and fx.example(node).dtype == torch.float32
 

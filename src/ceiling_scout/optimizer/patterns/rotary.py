@@ -65,6 +65,17 @@ def match_rotary(start: Node) -> RotarySite | None:
     return None
 
 
+def rotary_ending_at(end: Node) -> RotarySite | None:
+    sources, waiting = set[Node](), {end}
+    while waiting and len(sources) < _MAX_NODES:
+        waiting.remove(node := max(waiting))
+        if fx.op_name(node) in _STEPS:
+            sources.update(node.all_input_nodes)
+            waiting.update(node.all_input_nodes)
+    starts = (node for node in sorted(sources) if fx.is_float_tensor(node) and fx.shape(node) == fx.shape(end))
+    return next((site for site in map(match_rotary, starts) if site and site.nodes[-1] is end), None)
+
+
 def _region(start: Node) -> list[Node]:
     region, waiting = list[Node](), set(start.users)
     while waiting and len(region) < _MAX_NODES:

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import GraphModule, Node
 
 from ceiling_scout.compat import torch as private
 from ceiling_scout.compat.fx import mark_sourceless
@@ -99,7 +99,7 @@ def derive(make: Make, *weights: Node) -> list[Node]:
     graph, stored = weights[0].graph, [weight.meta["stored"] for weight in weights]
     if any(type(each) not in (Tensor, torch.nn.Parameter) or each.layout != torch.strided for each in stored):
         return []
-    if any(fx.share_memory(_written_in(graph), fx.example(weight)) for weight in weights):
+    if any(map(is_written_in_graph, weights)):
         return []  # a write within the graph would be seen too late
     with _lock:
         copies = _shared_copies(make, stored)
@@ -119,12 +119,12 @@ def derive(make: Make, *weights: Node) -> list[Node]:
     return inputs[len(inputs) - len(tensors) :]
 
 
-def _written_in(graph: Graph) -> list[Tensor]:
+def is_written_in_graph(weight: Node) -> bool:
     """`.data` and other aliases count their writes apart from the weight's."""
-    meta = next(iter(graph.nodes)).meta
+    meta = next(iter(weight.graph.nodes)).meta
     if "written" not in meta:
-        meta["written"] = [fx.example(node) for node in graph.nodes if is_ever_written(node)]
-    return meta["written"]
+        meta["written"] = [fx.example(node) for node in weight.graph.nodes if is_ever_written(node)]
+    return fx.share_memory(meta["written"], fx.example(weight))
 
 
 class DerivedInputs:

@@ -1,45 +1,57 @@
-"""GEMV: linear layers on a few rows, as in decoding, where the time is that of reading the weights once."""
+"""Linear layers on a few rows, as in decoding, where the time is that of reading the weights once."""
 
-import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ceiling_scout import catalog
 from ceiling_scout.kernels.common.activations import ACTIVATIONS
+from ceiling_scout.kernels.ops.fp8_linear.op import fp8_linear
+from ceiling_scout.kernels.ops.gated_act.op import gated_act
+from ceiling_scout.kernels.ops.gemv import launch
+from ceiling_scout.kernels.ops.gemv.launch import Layers, Norm
 from ceiling_scout.kernels.ops.norm.op import reference as norm_reference
-from ceiling_scout.kernels.runtime.autotune import Autotuner
-from ceiling_scout.kernels.runtime.device import can_launch, next_power_of_two
+from ceiling_scout.kernels.ops.weight_only.op import int4_linear
+from ceiling_scout.kernels.quant.layout import FP8_BLOCKS, QuantizedWeight
+from ceiling_scout.kernels.runtime.device import can_launch, is_tma_aligned
 from ceiling_scout.kernels.runtime.library import define_op, needs_grad
 
 MAX_ROWS = catalog.GEMV.max_rows
 MAX_WEIGHTS = 3
 MAX_WIDTH = catalog.GEMV.max_width
+MAX_GEMV_ROWS = 2  # for weights that the tensor-core kernel does not take. Each row reads them again
+QUANTIZED_LINEARS: dict[str, Any] = {"int4": int4_linear, FP8_BLOCKS: fp8_linear}
 
 
 def fused_gemv(
     x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None], *, norm: str = "",
     norm_weight: Tensor | None = None, norm_bias: Tensor | None = None, eps: float = 0.0, activation: str = "",
-    gated: bool = False, residual: Tensor | None = None,
+    gated: bool = False, residual: Tensor | None = None, is_settled: bool = False, format: str = "",
+    quantized: Sequence[Tensor] = (), max_quantized_rows: int | None = None,
 ) -> list[Tensor]:  # fmt: skip
     """`activation(linear(norm(x)))` for each weight, with no checks. `norm` is "rms", "layer" or empty.
 
     If `gated`, there are two weights and one result: the second's output multiplies the first's activation.
-    `residual` is added to a lone result.
+    `residual` is added to a lone result. `is_settled` promises that no kernel still running writes to the weights.
+    `quantized` holds the tensors of the weights stacked, in that `format`, and is read in their place.
     """
-    operands = [each for each in (x, *weights, *biases, residual) if each is not None]
+    operands = [each for each in (x, *biases, residual, *(() if format else weights)) if each is not None]
     settings = (norm, norm_weight, norm_bias, eps, activation, gated, residual)
     usable = (
         can_launch(*operands, norm_weight, norm_bias)
         and all(each.dtype == x.dtype and each.device == x.device for each in operands)
         and all(weight.is_contiguous() for weight in weights)
-        and math.prod(x.shape[:-1]) <= MAX_ROWS
         and x.shape[-1] <= MAX_WIDTH
         and not needs_grad(*operands, norm_weight, norm_bias)
     )
-    return _op(x, weights, biases, *settings) if usable else reference(x, weights, biases, *settings)
+    if not usable:
+        return reference(x, [weight.to(x.dtype) for weight in weights] if format else weights, biases, *settings)
+    if format:
+        return _quantized_op(x, weights, biases, *settings, is_settled, format, quantized, max_quantized_rows)
+    return _op(x, weights, biases, *settings, is_settled)
 
 
 def reference(
@@ -49,70 +61,70 @@ def reference(
     if norm:
         x, _ = norm_reference(x, None, norm_weight, norm_bias, eps, norm == "rms", "", x.dtype)
     outputs = [F.linear(x, weight, bias) for weight, bias in zip(weights, biases, strict=True)]
-    up = outputs.pop() if gated else None
-    results = [ACTIVATIONS[activation](y) if activation else y for y in outputs]
-    results = results if up is None else [results[0] * up]
-    return results if residual is None else [results[0] + residual]
+    return _epilogue(outputs, activation, gated, residual, lambda gate, up, name: ACTIVATIONS[name](gate) * up)
 
 
-class Config(NamedTuple):
-    block_n: int  # rows of each weight, in a program
-    num_warps: int
-
-
-def _configs(row_bytes: int, gated: bool, large: bool) -> list[Config]:
-    """A program reads 16 or 32 KB if rows are that short, and a thread at most 256 bytes of that."""
-    row_bytes *= 1 + gated
-    options = []
-    for tile_bytes, num_warps in ((32768, 8), (16384, 4), (16384, 8)):
-        block_n = min(32, max(1, tile_bytes // row_bytes))
-        options.append(Config(block_n, min(32, max(num_warps, block_n * row_bytes // (32 * 256)))))
-    return list(dict.fromkeys(options))
-
-
-_TUNER = Autotuner("matrix_vector", _configs, __file__)
-_LARGE_BYTES = 2**25  # several waves of programs
+def _epilogue(outputs: list[Tensor], activation: str, gated: bool, residual: Tensor | None, gate: Any) -> list[Tensor]:
+    if gated:
+        outputs = [gate(*outputs, activation)]
+    elif activation:
+        outputs = [ACTIVATIONS[activation](y) for y in outputs]
+    return outputs if residual is None else [outputs[0] + residual]
 
 
 def _allocate(
     x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None], norm: str, norm_weight: Tensor | None,
-    norm_bias: Tensor | None, eps: float, activation: str, gated: bool, residual: Tensor | None,
+    norm_bias: Tensor | None, eps: float, activation: str, gated: bool, *_: object,
 ) -> list[Tensor]:  # fmt: skip
     return [x.new_empty((*x.shape[:-1], weight.shape[0])) for weight in (weights[:1] if gated else weights)]
 
 
 def _launch(
-    x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None], norm: str, norm_weight: Tensor | None,
+    x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None], norm_kind: str, norm_weight: Tensor | None,
     norm_bias: Tensor | None, eps: float, activation: str, gated: bool, residual: Tensor | None,
+    is_settled: bool = False, format: str = "", quantized: Sequence[Tensor] = (), max_quantized_rows: int | None = None,
 ) -> list[Tensor]:  # fmt: skip
-    from ceiling_scout.kernels.ops.gemv.kernel import gemv
-
-    results = _allocate(x, weights, biases, norm, norm_weight, norm_bias, eps, activation, gated, residual)
-    count, width, block = len(results), x.shape[-1], next_power_of_two(x.shape[-1])
-    biases, absent = _dense(*biases), [None] * (MAX_WEIGHTS - count)
-    tensors = [*weights[:count], *absent, *biases[:count], *absent, *results, *absent]
-    tensors += [weights[1], biases[1]] if gated else [None, None]
-    tensors += _dense(x, norm_weight, norm_bias, residual)
-    sizes = [result.shape[-1] for result in results] + [0] * len(absent)
-
-    def run(config: Config) -> None:
-        gemv[(sum(-(-size // config.block_n) for size in sizes),)](
-            *tensors, eps, *sizes, width, x.numel() // width, norm, activation, config.block_n, block,
-            num_warps=config.num_warps,
-        )  # fmt: skip
-
-    large = sum(weight.nbytes for weight in weights) >= _LARGE_BYTES
-    _TUNER.run(x.device, (block * x.element_size(), gated, large), run)
+    rows = x.reshape(-1, x.shape[-1]).contiguous()
+    norm = Norm(norm_kind, _dense(norm_weight), _dense(norm_bias), eps)
+    if max_quantized_rows is not None and len(rows) > max_quantized_rows:
+        weights, format, quantized = [weight.to(x.dtype) for weight in weights], "", ()
+    layers = Layers(weights, list(map(_dense, biases)), activation, gated, _dense(residual))
+    is_skinny = 1 < len(rows) <= MAX_ROWS and not format and x.element_size() == 2 and all(map(is_tma_aligned, weights))
+    if not is_skinny and len(rows) > MAX_GEMV_ROWS:
+        return _separately(launch.normalized(rows, norm).view(x.shape), layers, format, quantized)
+    results = _allocate(x, weights, biases, norm_kind, norm_weight, norm_bias, eps, activation, gated)
+    if is_skinny:
+        launch.skinny_gemm(rows, norm, layers, results)
+    else:
+        launch.gemv(rows, norm, layers, results, is_settled, quantized)
     return results
 
 
-def _dense(*tensors: Tensor | None) -> list[Tensor | None]:
-    return [None if tensor is None else tensor.contiguous() for tensor in tensors]
+def _separately(x: Tensor, layers: Layers, format: str, quantized: Sequence[Tensor]) -> list[Tensor]:
+    """Through the library, or the GEMM of the format."""
+    with torch.autocast(x.device.type, enabled=False):
+        if format:
+            stacked = QuantizedWeight(format, (sum(layers.sizes), x.shape[-1]), *quantized)
+            parts = QUANTIZED_LINEARS[format](x, stacked).split(layers.sizes, -1)
+            outputs = [y if bias is None else y + bias for y, bias in zip(parts, layers.biases, strict=True)]
+        else:
+            outputs = [F.linear(x, weight, bias) for weight, bias in zip(layers.weights, layers.biases, strict=True)]
+        results = _epilogue(outputs, layers.activation, layers.gated, layers.residual, gated_act)
+    return [y.clone(memory_format=torch.contiguous_format) if format and len(results) > 1 else y for y in results]
 
 
-_op = define_op(
-    "matrix_vector(Tensor x, Tensor[] weights, Tensor?[] biases, str norm, Tensor? norm_weight, Tensor? norm_bias, "
-    "float eps, str activation, bool gated, Tensor? residual) -> Tensor[]",
+def _dense(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()
+
+
+_ARGUMENTS = (
+    "Tensor x, Tensor[] weights, Tensor?[] biases, str norm, Tensor? norm_weight, Tensor? norm_bias, float eps, "
+    "str activation, bool gated, Tensor? residual"
+)
+_op = define_op(f"matrix_vector({_ARGUMENTS}, bool is_settled=False) -> Tensor[]", _launch, _allocate)
+_quantized_op = define_op(
+    f"quantized_matrix_vector({_ARGUMENTS}, bool is_settled, str format, Tensor[] quantized, int? max_quantized_rows) "
+    "-> Tensor[]",
     _launch,
     _allocate,
 )

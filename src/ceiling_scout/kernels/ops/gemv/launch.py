@@ -1,0 +1,128 @@
+"""The launches of the GEMV and the skinny GEMM. Their tiles follow rules, so that nothing is tuned while decoding."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ceiling_scout.kernels.common.pdl import pdl_options, supports_pdl
+from ceiling_scout.kernels.common.split_k import counters_on
+from ceiling_scout.kernels.runtime.device import next_power_of_two, num_sms
+
+QUANTIZED_TILE = 16  # each quantized layer's outputs are a multiple of this
+
+
+class Norm(NamedTuple):
+    kind: str = ""  # "rms", "layer" or none
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    eps: float = 0.0
+
+
+class Layers(NamedTuple):
+    weights: Sequence[Tensor]
+    biases: Sequence[Tensor | None]
+    activation: str
+    gated: bool
+    residual: Tensor | None
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        return tuple(len(weight) for weight in self.weights)
+
+    @property
+    def biased(self) -> int:
+        return sum(1 << index for index, bias in enumerate(self.biases) if bias is not None)
+
+    def biases_or(self, stand_in: Tensor) -> tuple[Tensor, ...]:
+        """Triton 3.6 cannot pass on a tuple that holds None."""
+        return tuple(stand_in if bias is None else bias for bias in self.biases)
+
+
+class GemvConfig(NamedTuple):
+    block_n: int  # rows of each weight, in a program
+    ahead: int  # blocks in flight
+    num_warps: int
+    late: int = 0
+
+
+def gemv_config(outputs: int, width: int, bits: int, gated: bool) -> GemvConfig:
+    """A thread reads 16 bytes of each row in a block, and holds about 256 bytes."""
+    run = 128 // bits
+    num_warps = max(1, min(4, next_power_of_two(width) // (32 * run)))
+    block_k = 32 * run * num_warps
+    ahead = min(-(-width // block_k), 2 if bits < 16 else 4)
+    return GemvConfig(max(4 if bits == 4 else 1, 16 // next_power_of_two(ahead) // (1 + gated)), ahead, num_warps)
+
+
+def gemv(
+    x: Tensor, norm: Norm, layers: Layers, results: Sequence[Tensor], is_settled: bool, quantized: Sequence[Tensor]
+) -> None:
+    from ceiling_scout.kernels.ops.gemv import kernel
+
+    (rows, width), sizes, weights = x.shape, layers.sizes, tuple(layers.weights)
+    bits, scales, factor = 8 * x.element_size(), None, None
+    if quantized:
+        codes, scales, factor = quantized
+        bits = 4 if codes.dtype == torch.int32 else 8
+        weights = (codes.view(torch.int32),) * len(weights)
+    config = gemv_config(sum(sizes), width, bits, layers.gated)
+    kernel.gemv[sum(-(-size // config.block_n) for size in sizes[: len(results)]), rows](
+        x, weights, scales, factor, layers.biases_or(x), tuple(results), sizes, norm.weight, norm.bias,
+        layers.residual, norm.eps, int(is_settled), width, bits, norm.kind, layers.biased, layers.activation,
+        layers.gated, config.block_n, 32 * config.num_warps, config.ahead, config.late, num_warps=config.num_warps,
+        **pdl_options(supports_pdl(x.device)),
+    )  # fmt: skip
+
+
+class SkinnyConfig(NamedTuple):
+    block_m: int
+    block_n: int  # rows of the weights in a program, a gate's partners included
+    block_k: int
+    num_stages: int
+    num_warps: int
+    swap: bool
+    splits: int
+    prefetch_bytes: int  # of all programs together
+    late: int = 0
+    fuse_norm: bool = False
+
+
+def skinny_config(rows: int, outputs: int, width: int, device: torch.device) -> SkinnyConfig:
+    block_m = 16 if rows <= 16 else 32 if rows <= 32 else 64
+    splits = max(1, min(2 * num_sms(device) // -(-outputs // 64), 8, width // 256))
+    return SkinnyConfig(block_m, 64, 64, 5, 4, True, splits, 2**23)
+
+
+def skinny_gemm(x: Tensor, norm: Norm, layers: Layers, results: Sequence[Tensor]) -> None:
+    from ceiling_scout.kernels.ops.gemv import skinny_kernel
+
+    (rows, width), sizes = x.shape, layers.sizes
+    config = skinny_config(rows, sum(sizes), width, x.device)
+    if not (config.fuse_norm and norm.kind):
+        x, norm = normalized(x, norm), Norm()
+    tiles = sum(-(-size * (1 + layers.gated) // config.block_n) for size in sizes[: len(results)])
+    partials = x.new_empty(
+        tiles * config.splits * rows * (config.block_n + 16) if config.splits > 1 else 1, dtype=torch.float32
+    )
+    prefetch_bytes = config.prefetch_bytes // (sum(sizes) * config.splits) // 128 * 128
+    skinny_kernel.skinny_gemm[tiles, config.splits](
+        x, tuple(layers.weights), layers.biases_or(x), tuple(results), sizes, norm.weight, layers.residual, partials,
+        counters_on(x.device), rows, width, norm.eps, prefetch_bytes, config.late, bool(norm.kind),
+        layers.biased, layers.activation, layers.gated, config.block_m, config.block_n, config.block_k, config.swap, 8,
+        num_warps=config.num_warps, num_stages=config.num_stages, **pdl_options(supports_pdl(x.device)),
+    )  # fmt: skip
+
+
+def normalized(x: Tensor, norm: Norm) -> Tensor:
+    from ceiling_scout.kernels.ops.gemv.layers_kernel import normalize_rows
+
+    if not norm.kind:
+        return x
+    y, (rows, width) = torch.empty_like(x), x.shape
+    normalize_rows[(rows,)](
+        x, norm.weight, norm.bias, y, norm.eps, width, norm.kind,
+        num_warps=max(1, min(16, next_power_of_two(width) // 512)), **pdl_options(supports_pdl(x.device)),
+    )  # fmt: skip
+    return y
