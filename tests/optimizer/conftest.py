@@ -1,5 +1,6 @@
 import pytest
 import torch
+from quick_interpreter import patch_once_a_launch
 
 from ceiling_scout.optimizer.passes import torch_compile
 
@@ -10,3 +11,8 @@ def fresh_dynamo():
     yield
     torch._dynamo.reset()
     torch_compile._in_use.clear()
+
+
+@pytest.fixture(autouse=True)
+def quick_interpreter(monkeypatch):
+    patch_once_a_launch(monkeypatch)

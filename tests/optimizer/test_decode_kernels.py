@@ -3,9 +3,9 @@
 import pytest
 import torch
 import transformers as T
+from optimizer.test_generate import BOTH_HALVES, KERNELS, TOKENS, assert_same, graphs, last_step, pair  # noqa: F401
 from quantized_checks import relative_error, round_as_a_gpu_does
 from small_models import DEVICE, decoder, padding_mask, randomized, tokens
-from test_generate import BOTH_HALVES, KERNELS, TOKENS, assert_same, graphs, last_step, pair  # noqa: F401
 
 from ceiling_scout.kernels import quantize_weight
 from ceiling_scout.kernels.ops.gemv import launch
