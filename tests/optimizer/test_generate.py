@@ -583,3 +583,15 @@ def test_the_first_step_compiles_for_other_batch_sizes_and_leaves_its_own_cache_
     monkeypatch.setattr(other_batches._LOG, "info", lambda *failure: batches.append(failure))
     assert_same(model, eager, tokens(2, 5))
     assert batches in ([{1}, {3}], [{3}, {1}])
+
+
+@pytest.mark.parametrize("part", ["prefill.Prefill.__call__", "static_cache.Arena.grow"])
+def test_a_call_that_runs_out_of_memory_goes_on_as_in_eager_mode(part, monkeypatch):
+    def no_memory(*_):
+        raise torch.OutOfMemoryError
+
+    model, eager, _ = pair()
+    monkeypatch.setattr(f"ceiling_scout.optimizer.hf.{part}", no_memory)
+    with pytest.warns(UserWarning, match="does not fit in memory"):
+        assert_same_tokens(model, eager, tokens(3, 5), max_new_tokens=5)
+    assert not planned(model).steps and not plan_of(model).tracer.graphs

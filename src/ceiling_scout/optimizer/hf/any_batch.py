@@ -27,7 +27,7 @@ class AnyBatch:
         if self._is_one_graph:
             stand_ins = stand_ins or StandIns()
             try:
-                output = requested(self._forward, Request(self._part, stand_ins), inputs_of(stand_ins))
+                output = _requested(self._forward, Request(self._part, stand_ins), inputs_of(stand_ins))
             except NotOneGraph:
                 self._is_one_graph = False
             else:
@@ -35,7 +35,7 @@ class AnyBatch:
                     if id(value) in stand_ins.real:
                         output[name] = stand_ins.real[id(value)]
                 return output
-        return requested(self._forward, Request(self._part), inputs_of(with_symbolic_sizes))
+        return _requested(self._forward, Request(self._part), inputs_of(with_symbolic_sizes))
 
     def on(self, inputs: dict[str, Any], has_lengths: Callable[[str], bool]) -> Any:
         """For inputs that each have the batch first."""
@@ -53,7 +53,11 @@ class AnyBatch:
         return self(inputs_of)
 
 
-def requested(forward: Runnable, request: Request, inputs: dict[str, Any]) -> Any:
+def as_written(forward: Runnable, inputs: dict[str, Any]) -> Any:
+    return _requested(forward, Request(is_traced=False), inputs)
+
+
+def _requested(forward: Runnable, request: Request, inputs: dict[str, Any]) -> Any:
     entered = REQUEST.set(request)
     try:
         return forward(**inputs)

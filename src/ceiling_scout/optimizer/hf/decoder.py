@@ -14,13 +14,13 @@ from ceiling_scout.compat.modules import forward_hook_tables
 from ceiling_scout.compat.torch import has_any_global_hook
 from ceiling_scout.compat.transformers import attention_implementation, is_output_capturing_hook
 from ceiling_scout.optimizer.hf import decode_step, static_cache
-from ceiling_scout.optimizer.hf.any_batch import AnyBatch
+from ceiling_scout.optimizer.hf.any_batch import AnyBatch, as_written
 from ceiling_scout.optimizer.hf.decode_step import CACHE, Captures, DecodeStep, input_names, source_length
 from ceiling_scout.optimizer.hf.prefill import Prefill
 from ceiling_scout.optimizer.hf.sampling import Rules, Sampler
 from ceiling_scout.optimizer.hf.static_cache import Arena, Buffers, capacity_for, rows_for
 from ceiling_scout.optimizer.hooks import is_users_hook
-from ceiling_scout.optimizer.install import calls_its_plan_directly, reason_not_to_trace
+from ceiling_scout.optimizer.install import calls_its_plan_directly, plan_of, reason_not_to_trace
 from ceiling_scout.optimizer.remedy import Runnable
 from ceiling_scout.optimizer.runtime.notices import Notices
 from ceiling_scout.utils.runtime import CUDA_GRAPHS
@@ -120,7 +120,7 @@ class Decoder:
         if step is None:
             if call.step:
                 call.step.reset()
-            return forward(**inputs)
+            return as_written(forward, inputs) if call.is_given_up else forward(**inputs)
         output = step(self._traced_step, inputs, length, not (has_hooks or call.runs_foreign_code))
         step.buffers.show(call.cache, length + 1)
         call.length, self.steps_taken = length + 1, self.steps_taken + 1
@@ -164,10 +164,17 @@ class Decoder:
         try:
             return self._prefill(inputs, not call.keeps_cache)
         except torch.OutOfMemoryError:
-            if not self.steps or any(static_cache.layers_of(call.cache)):
+            if any(static_cache.layers_of(call.cache)):
                 raise
-        self.release()  # what earlier calls have left
-        return self._prefill(inputs, not call.keeps_cache)
+        self._make_room(call, "the prompt's graph")
+        return as_written(self._forward, inputs)
+
+    def _make_room(self, call: _Call, what: str) -> None:
+        """The rest of this call runs as in eager mode, with all the memory that it would have there."""
+        call.is_given_up = True
+        self._leave_step(call, False)
+        (plan_of(self.model) or self).release()
+        self._step_aside(f"{what} does not fit in memory")
 
     def _step_for(self, call: _Call, inputs: dict[str, Any], length: int) -> DecodeStep | None:
         cache, step = call.cache, call.step
@@ -190,10 +197,8 @@ class Decoder:
         try:
             return self._switch_step(call, inputs, layout, length)
         except torch.OutOfMemoryError:
-            call.is_given_up = True
-            self._leave_step(call, False)
-            self.release()
-            return self._step_aside("a static cache does not fit in memory")
+            self._make_room(call, "a static cache")
+            return None
 
     def _switch_step(self, call: _Call, inputs: dict[str, Any], layout: Hashable, length: int) -> DecodeStep:
         cache, source = call.cache, source_length(inputs)

@@ -7,11 +7,10 @@ import torch
 from torch import Tensor
 from transformers.utils import ModelOutput
 
-from ceiling_scout.optimizer.hf.any_batch import AnyBatch, requested
+from ceiling_scout.optimizer.hf.any_batch import AnyBatch, as_written
 from ceiling_scout.optimizer.hf.decode_step import ENCODER_OUTPUTS, input_names
 from ceiling_scout.optimizer.padding.packed_graph import PADDING_IS_UNREAD
 from ceiling_scout.optimizer.remedy import Runnable
-from ceiling_scout.optimizer.runtime.stand_ins import Request
 
 _EMBEDDINGS = "inputs_embeds"
 _TEXT = ("input_ids", "attention_mask", "position_ids", "token_type_ids", _EMBEDDINGS)
@@ -37,7 +36,7 @@ class Prefill:
         if is_decoder_only:
             # Images would need a trace for each of their sizes, and a lone token one of its own.
             if tokens.shape[1] == 1 or any(name not in _TEXT and _is_media(value) for name, value in inputs.items()):
-                return requested(self._forward, Request(is_traced=False), inputs)
+                return as_written(self._forward, inputs)
             inputs = self._as_if_padded(inputs, tokens)
         if not _is_one_batch(inputs):
             return self._forward(**inputs)
