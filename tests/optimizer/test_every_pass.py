@@ -137,6 +137,11 @@ def autocast_layer(self, x):
         return F.linear(x, self.first.weight.float() * 2)
 
 
+def shifted_vectors(self, x):
+    first, second, third = (1 - each.float() for each in (self.gain, self.first.bias, self.second.bias))
+    return (x * first + second) * third
+
+
 # The remedy, its place, whether that is in training, and what the graph then calls.
 CASES = [
     ("library-attention", causal_attention, True, "is_causal = True"),
@@ -169,6 +174,7 @@ CASES = [
     ("decode-attention", decode_attention, False, "scout.decode_attention"),
     ("padded-gemm", lambda self, x: self.odd(x), True, "padded_linear"),
     ("float32-gradients", autocast_layer, True, "merged_linear"),
+    ("batched-weights", shifted_vectors, False, "torch.cat"),
     ("fused-loss", loss, True, "layer_and_loss"),
 ]
 

@@ -41,6 +41,7 @@ PIPELINE = [
     "rotary",
     "dropout-attention",
     "padded-gemm",
+    "batched-weights",
     "fused-optimizer",
     "torch-compile",
     "cuda-graph",

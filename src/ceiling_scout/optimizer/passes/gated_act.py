@@ -12,7 +12,7 @@ from ceiling_scout.optimizer.fx.effects import can_keep_for_backward, has_no_ext
 from ceiling_scout.optimizer.fx.ops import graph_op
 from ceiling_scout.optimizer.fx.replace import cast, inserting_for, substitute
 from ceiling_scout.optimizer.passes._kernel_remedy import KernelRemedy
-from ceiling_scout.optimizer.patterns.activations import activations_after
+from ceiling_scout.optimizer.patterns.activations import activations_after, casts_after
 
 
 @graph_op
@@ -46,12 +46,15 @@ class GatedAct(KernelRemedy):
 
 def _replace(gate: Node, up: Node, activation: str, nodes: list[Node]) -> None:
     (product,), graph = nodes[-1].users, gate.graph
-    dtype = fx.example(product).dtype
-    with inserting_for(product):
+    # As after a gated norm, where the product is float32 only until it is cast back.
+    narrowed = [each for each in casts_after(product)[:1] if fx.example(each).dtype == fx.example(up).dtype]
+    end = narrowed[0] if narrowed and no_side_effects_between(product, narrowed[0]) else product
+    dtype = fx.example(end).dtype
+    with inserting_for(end):
         if dtype.itemsize > max(fx.example(each).dtype.itemsize for each in (gate, up)):
             up = cast(up, dtype)  # the kernel writes the wider of its inputs' types
-        substitute(product, fx.call(graph, activate_gate, gate, up, activation))
-    fx.remove([*nodes, product])
+        substitute(end, fx.call(graph, activate_gate, gate, up, activation))
+    fx.remove({*nodes, product, end})
 
 
 def _other_factor(gate: Node, nodes: list[Node]) -> Node | None:

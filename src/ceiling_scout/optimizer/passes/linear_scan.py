@@ -1,15 +1,19 @@
 """Run each Mamba-2 scan and gated delta rule as our kernels, which update a cache's state in place."""
 
+import math
 import operator
-from typing import Any
+from typing import Any, cast
 
+import torch
+import torch.nn.functional as F
 from torch.fx import GraphModule, Node
 
 from ceiling_scout.compat.torch import tree_leaves
 from ceiling_scout.optimizer.fx import nodes as fx
-from ceiling_scout.optimizer.fx.effects import no_side_effects_between
+from ceiling_scout.optimizer.fx.effects import has_no_external_users, no_side_effects_between
 from ceiling_scout.optimizer.fx.replace import inserting_for
 from ceiling_scout.optimizer.passes._whole_call_remedy import WholeCallRemedy
+from ceiling_scout.optimizer.patterns.activations import is_cast
 from ceiling_scout.optimizer.patterns.recurrences import scan, scan_
 
 
@@ -23,6 +27,8 @@ class LinearScan(WholeCallRemedy):
             _share_heads(node)
             if node.args[0] is not None and not any(each.requires_grad for each in tree_leaves(fx.example(node))):
                 (_write_in_place if node.target is scan else _skip_the_clone)(node)
+        for node in [node for node in graph.graph.nodes if node.target is scan_]:
+            _take_the_gates(node)
 
     def summary(self) -> str | None:
         return f"our Mamba-2 and delta rule kernels run {self.num_matches} scans" if self.num_matches else None
@@ -39,6 +45,37 @@ def _share_heads(node: Node) -> None:
     if type(count) is int and all(each["repeats"] == count and each["dim"] in (2, -2) for each in given):
         node.args = (state, given[0]["input"], given[1]["input"], *rest)
         fx.remove({each for each in repeats if not each.users})
+
+
+def _take_the_gates(node: Node) -> None:
+    """A delta rule's `g = rate * softplus(a + bias)` and `beta = sigmoid(b)`, which for one token are all launch."""
+    state, q, k, v, g, beta, *_ = args = cast(list[Any], list(node.args))
+    if beta is None or fx.op_name(beta) != "sigmoid" or fx.shape(v)[1] != 1:
+        return
+    curve, rate = _with_a_vector(g, "mul")
+    if curve is None or curve.target is not F.softplus or len(curve.args) != 1 or curve.kwargs:
+        return
+    total, b = curve.all_input_nodes[0], beta.all_input_nodes[0]
+    a, bias = _with_a_vector(total, "add")
+    if a is None or not fx.is_float_tensor(b):
+        return
+    nodes = [total, curve, g, beta]
+    if is_cast(a) and fx.example(a).dtype == torch.float32 and len(a.users) == 1:
+        a, nodes = a.all_input_nodes[0], [a, *nodes]
+    if has_no_external_users([*nodes, node]) and no_side_effects_between(min(nodes), node):
+        (scale, eps), dtype = args[9:11], args[-1]
+        node.args = (state, q, k, v, a, b, rate, bias, None, scale, eps, True, -math.inf, math.inf, dtype)
+        fx.remove(nodes)
+
+
+def _with_a_vector(node: Node, op: str) -> tuple[Node, Node] | tuple[None, None]:
+    """The op's operands, if one is shaped as its result and the other has a value for each head."""
+    operands = node.all_input_nodes
+    if fx.op_name(node) == op and not node.kwargs and len(operands) == 2 and all(map(fx.is_float_tensor, operands)):
+        for full, vector in operands, reversed(operands):
+            if (fx.shape(full), fx.shape(vector)) == (fx.shape(node), fx.shape(node)[-1:]):
+                return full, vector
+    return None, None
 
 
 def _write_in_place(node: Node) -> None:

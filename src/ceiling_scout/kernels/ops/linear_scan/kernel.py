@@ -166,6 +166,8 @@ def scan_step(
     update = v * weight
     if Beta is not None:
         beta = tl.load(Beta + batch * beta_batch + head * beta_head).to(tl.float32)
+        if Rate is not None:
+            beta = tl.sigmoid(beta)
         update = beta * (v - tl.sum(state * k[None, :], 1))
     state += update[:, None] * k[None, :]
     out = tl.sum(state * q[None, :], 1) * scale

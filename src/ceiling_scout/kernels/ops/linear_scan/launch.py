@@ -15,7 +15,10 @@ _NUM_FACTORS = 5
 
 
 class Scan(NamedTuple):
-    """Either scan's arguments. The delta rule has `beta`. Mamba-2 has `rate`, and its `gate` is the time step."""
+    """Either scan's arguments. Mamba-2 has no `beta`, and its log decay is `rate` times the time step made from `gate`.
+
+    A delta rule with a `rate` makes its log decay the same way, and its `beta` has yet to go through a sigmoid.
+    """
 
     q: Tensor  # (batch, length, groups, key_dim), as is k
     k: Tensor
@@ -36,12 +39,18 @@ class Scan(NamedTuple):
     @property
     def state_shape(self) -> tuple[int, ...]:
         (batch, _, heads, value_dim), key_dim = self.v.shape, self.k.shape[-1]
-        return (batch, heads, key_dim, value_dim) if self.rate is None else (batch, heads, value_dim, key_dim)
+        return (batch, heads, key_dim, value_dim) if self.beta is not None else (batch, heads, value_dim, key_dim)
 
     def time_step(self) -> Tensor:
         step = self.gate.to(torch.promote_types(self.gate.dtype, torch.float32))
         step = step if self.gate_bias is None else step + self.gate_bias
         return (F.softplus(step) if self.softplus else step).clamp(self.low, self.high)
+
+    def with_gates_applied(self) -> "Scan":
+        """Of the delta rule's kernels, only that for one token applies them itself."""
+        if self.beta is None or self.rate is None:
+            return self
+        return self._replace(gate=self.time_step() * self.rate, beta=self.beta.sigmoid(), rate=None, gate_bias=None)
 
 
 class Config(NamedTuple):
@@ -116,7 +125,7 @@ class _Chunks:
         kernel[(batch * heads * -(-value_dim // config.block_v),)](
             scan.q, scan.k, values, scan.skip, self.scores, self.inverses, self.factors, *tensors,
             *_strides(scan.q, scan.k, *strided), self.length, **self.sizes, VALUE_DIM=value_dim,
-            BLOCK_V=config.block_v, KEY_MAJOR=scan.rate is not None, STAGES=config.stages, num_warps=config.num_warps,
+            BLOCK_V=config.block_v, KEY_MAJOR=scan.beta is None, STAGES=config.stages, num_warps=config.num_warps,
         )  # fmt: skip
 
 
@@ -126,7 +135,7 @@ def _step(scan: Scan, out: Tensor, final: Tensor) -> None:
     (batch, _, heads, value_dim), config = scan.v.shape, _step_config(scan)
     scan_step[(batch * heads * -(-value_dim // config.block_v),)](
         *scan[:NUM_TENSORS], out, final, *_strides(*scan[:5], dims=(0, 2)), **_gating(scan), **_sizes(scan),
-        VALUE_DIM=value_dim, BLOCK_V=config.block_v, KEY_MAJOR=scan.rate is not None, num_warps=config.num_warps,
+        VALUE_DIM=value_dim, BLOCK_V=config.block_v, KEY_MAJOR=scan.beta is None, num_warps=config.num_warps,
         **pdl_options(supports_pdl(out.device)),
     )  # fmt: skip
 

@@ -44,12 +44,14 @@ def gated_delta_rule(
 def run_scan(scan: Scan, *, in_place: bool = False) -> tuple[Tensor, Tensor]:
     _check(scan, in_place)
     tensors: Any = scan[:NUM_TENSORS]
-    if not (can_launch(*tensors) and LINEAR_SCAN.accepts(width=scan.k.shape[-1])):
-        out, final = reference(scan)
-    elif needs_grad(*tensors):
-        out, final = _Scan.apply(*(scan._replace(state=tensors[-1].clone()) if in_place else scan))
-    elif in_place and scan.v.shape[1] == 1:
+    is_ours, has_grad = can_launch(*tensors) and LINEAR_SCAN.accepts(width=scan.k.shape[-1]), needs_grad(*tensors)
+    if is_ours and in_place and not has_grad and scan.v.shape[1] == 1:
         return step_op(*scan), tensors[-1]
+    scan = scan.with_gates_applied()
+    if not is_ours:
+        out, final = reference(scan)
+    elif has_grad:
+        out, final = _Scan.apply(*(scan._replace(state=tensors[-1].clone()) if in_place else scan))
     else:
         out, final = forward_op(*scan)
     return out, tensors[-1].copy_(final) if in_place else final
@@ -96,7 +98,7 @@ class _Scan(torch.autograd.Function):
 
 def _check(scan: Scan, in_place: bool) -> None:
     k, v = scan.k, scan.v
-    names = ("q k v g beta - - - state" if scan.rate is None else "C B x dt - A dt_bias D state").split()
+    names = ("C B x dt - A dt_bias D state" if scan.beta is None else "q k v g beta A dt_bias - state").split()
     if k.ndim != 4 or v.ndim != 4 or not k.shape[2] or v.shape[2] % k.shape[2]:
         raise ValueError(
             f"{names[1]} and {names[2]} must be (batch, length, heads, dim), the second with a multiple of the first's "

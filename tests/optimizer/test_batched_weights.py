@@ -1,0 +1,32 @@
+import torch
+from kernel_checks import DEVICE, random
+from small_models import remedied
+
+
+class Scales(torch.nn.Module):
+    def __init__(self, bumps=False):
+        super().__init__()
+        self.weights, self.bumps = torch.nn.ParameterList(random(8).half() for _ in range(3)), bumps
+
+    def forward(self, x):
+        for weight in self.weights:
+            weight.add_(1) if self.bumps else None
+            x = x * (1 + weight.float())
+        return x
+
+
+@torch.no_grad()
+def test_it_follows_the_weights():
+    forward, _ = remedied(model := Scales(), ["batched-weights"])
+    for _ in range(2):
+        assert torch.equal(model(x := random(2, 8)), forward.original(x))
+        model.weights[1].data.mul_(2)
+    assert forward.remedies[0].summary()
+
+
+def test_weights_that_train_or_are_written_to_are_left_alone():
+    for bumps in False, True:
+        forward, _ = remedied(model := Scales(bumps), ["batched-weights"])
+        with torch.set_grad_enabled(not bumps):
+            model(torch.ones(8, device=DEVICE))
+        assert not forward.remedies[0].summary()
