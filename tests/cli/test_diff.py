@@ -13,6 +13,11 @@ def test_two_traces(cli):
     assert result.stdout.endswith("Next: ceiling-scout rule slow-attention-backend\n")
 
 
+def test_idle_time_is_named_where_it_is_the_change(cli):
+    result = cli("diff", trace_path("llama_token_compiled"), trace_path("llama_token"))
+    assert result.stdout.splitlines()[1].startswith("Idle time accounts for +27.6 ms of +28.4 ms")
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_saved_report_equals_its_trace(cli, tmp_path, encoding):
     saved = tmp_path / "report.json"

@@ -51,6 +51,17 @@ def test_a_folder_adds_the_ranks_to_the_same_fields(cli, ranks):
     assert "straggler" in [finding["code"] for finding in report["findings"]]
 
 
+def test_a_folder_with_one_trace_shows_what_that_trace_does(cli, tmp_path):
+    shutil.copy(RECORDED / "bert_infer.json.gz", tmp_path)
+    assert cli("trace", tmp_path).stdout == cli("trace", tmp_path / "bert_infer.json.gz").stdout
+
+
+def test_ranks_with_no_finding_show_their_ops(cli, tmp_path):
+    for name in "ab":
+        shutil.copy(RECORDED / "clean_gemms.json.gz", tmp_path / f"{name}.json.gz")
+    assert "at-ceiling" in cli("trace", tmp_path).stdout
+
+
 def test_many_ranks_fit_a_screen_that_ends_with_the_stragglers_trace(cli, ranks):
     lines = cli("trace", ranks, env={"COLUMNS": "100"}).stdout.splitlines()
     assert lines[0].startswith("On 12 ranks the step takes 1.1 ms")

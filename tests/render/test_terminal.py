@@ -1,7 +1,7 @@
 import io
 
 import pytest
-from made_up import TRACES, judged, mm, op, recorded
+from made_up import TRACES, bf16, fp32, judged, mm, op, recorded
 
 from ceiling_scout.render.terminal import print_report
 from ceiling_scout.schema.workload import CUT_OFF, NO_SHAPES, PARTIAL_PEAK
@@ -41,6 +41,11 @@ def test_the_floor_is_not_passed_off_as_covering_uncounted_time():
 
 def test_a_finding_that_a_larger_one_covers_is_not_offered_as_a_second_fix():
     assert "One fix saves" in opening(recorded("bert_infer_compiled"))
+
+
+def test_like_rows_are_told_apart():
+    text = shown(judged(*(op("relu", (tensor(64, 64),), 5) for tensor in (bf16, fp32)), mm(64, 64, 64, 5)))
+    assert "relu 64×64, bfloat16" in text and "relu 64×64, float32" in text and "mm 64×64 64×64 " in text
 
 
 def test_text_from_a_trace_stays_text():

@@ -36,7 +36,8 @@ _FIXES: dict[Program, dict[str, str]] = {
         "for layer in model.layers: fully_shard(layer, reshard_after_forward=False)",
     },
     "DDP": {
-        "exposed-collective": "DDP overlaps all but its last bucket. If you accumulate gradients, skip it meanwhile:\n"
+        "exposed-collective": "Start collectives of your own early, with async_op=True. DDP overlaps its all-reduce "
+        "but for the last bucket. If you accumulate gradients, skip it meanwhile:\n"
         "with model.no_sync(): loss.backward()  # all but the last micro-batch",
     },
     "generate": {

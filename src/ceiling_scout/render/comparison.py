@@ -57,6 +57,23 @@ def likely_cause(comparison: Comparison) -> tuple[str, Finding | None] | None:
     return f"The likely cause, in the first run: {cause.why}", None
 
 
+def idle_change_us(comparison: Comparison) -> float | None:
+    before_us, after_us = comparison.before.step_idle_us, comparison.after.step_idle_us
+    return None if comparison.step_change_us is None or before_us is None or after_us is None else after_us - before_us
+
+
+def idle_as_cause(comparison: Comparison) -> str:
+    """A sentence, if idle time changed more than device time did."""
+    idle_us = idle_change_us(comparison)
+    if not idle_us or abs(idle_us) <= abs(comparison.gpu_change_us):
+        return ""
+    return f"Idle time accounts for {signed(idle_us)} of {signed(comparison.step_change_us or 0)}: {_idle(comparison)}."
+
+
+def _idle(comparison: Comparison) -> str:
+    return " → ".join(duration(run.step_idle_us or 0) for run in (comparison.before, comparison.after))
+
+
 def codes_alone(comparison: Comparison) -> list[str]:
     """Sentences for a diff of an earlier version, which has only its findings' codes."""
     if comparison.worse or comparison.better:
@@ -107,11 +124,11 @@ def _step(screen: Screen, comparison: Comparison) -> None:
 
 
 def _device(screen: Screen, comparison: Comparison) -> None:
-    before, after = comparison.before, comparison.after
-    idle = ""
-    if comparison.step_change_us is not None and before.step_idle_us is not None and after.step_idle_us is not None:
-        idle = f" Idle: {duration(before.step_idle_us)} → {duration(after.step_idle_us)}."
-    screen.paragraph(f"Device time: {from_to(before.step_gpu_us, after.step_gpu_us)}.{idle}")
+    device = f"Device time: {from_to(comparison.before.step_gpu_us, comparison.after.step_gpu_us)}."
+    if cause := idle_as_cause(comparison):
+        screen.paragraph(f"{cause} {device}")
+    else:
+        screen.paragraph(device, "" if idle_change_us(comparison) is None else f" Idle: {_idle(comparison)}.")
 
 
 def _ops(screen: Screen, comparison: Comparison, most: int) -> None:

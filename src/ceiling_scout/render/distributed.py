@@ -5,7 +5,7 @@ from typing import TextIO
 from rich.text import Text
 
 from ceiling_scout.render.screen import Screen, styled
-from ceiling_scout.render.terminal import by_family, by_stage, whole_step_floor_us
+from ceiling_scout.render.terminal import by_family, by_stage, print_report, show_ops, whole_step_floor_us
 from ceiling_scout.schema.distributed import ClusterReport, CollectiveRow, RankRow
 from ceiling_scout.schema.report import Finding
 from ceiling_scout.utils.text import duration, size
@@ -17,9 +17,15 @@ NOTES_SHOWN = 3
 
 
 def print_cluster(report: ClusterReport, *, next_command: str | None = None, file: TextIO | None = None) -> None:
+    if len(report.ranks) == 1 and not report.collectives:
+        print_report(report, next_command=next_command, file=file)
+        return
     screen = Screen(file)
     screen.paragraph(*cluster_answer(report))
     _findings(screen, report.findings)
+    if report.ops and not report.findings:
+        screen.line()
+        show_ops(screen, report)
     screen.line()
     _ranks(screen, report)
     if report.collectives:
@@ -84,7 +90,8 @@ def _findings(screen: Screen, findings: list[Finding]) -> None:
 def _ranks(screen: Screen, report: ClusterReport) -> None:
     latest_first = sorted(report.ranks, key=lambda row: -(row.step_late_us or 0))
     shown = report.ranks if len(report.ranks) <= RANKS_SHOWN else latest_first[:RANKS_SHOWN]
-    header = (f"{len(shown)} of {len(report.ranks)}, per step", "step", "compute", "exposed", "hidden", "late", "MFU")
+    count = f"{len(shown)} of {len(report.ranks)} ranks, per step"
+    header = (count, "step", "compute", "exposed", "hidden", "late", "MFU")
     screen.table(header, [_rank_cells(row) for row in shown], align="<>>>>>>", elastic=0)
 
 

@@ -34,6 +34,7 @@ def step_described(prediction: Prediction) -> str:
     if prediction.mode is None:
         return f"{prediction.model} in eager PyTorch"
     batch, length, mode = f"{prediction.batch:,}", f"{prediction.length or 0:,}", str(prediction.mode)
+    mode = mode.replace("train", "training step")
     if prediction.resolution:
         work, mode = f"{batch} × {prediction.resolution:,}² pixels", mode.replace("prefill", "denoising step")
     elif prediction.length is None:

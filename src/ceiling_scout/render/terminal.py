@@ -46,7 +46,7 @@ def print_report(report: Report, *, next_command: str | None = None, file: TextI
     show_findings(screen, report.findings)
     if report.ops:
         screen.line()
-        _ops(screen, report)
+        show_ops(screen, report)
     _notes(screen, report)
     screen.next_command(next_command or "ceiling-scout rule " + (report.findings[0].code if report.findings else ""))
 
@@ -179,7 +179,7 @@ def _heading(finding: Finding, style: str) -> list[Text | str]:
     ]
 
 
-def _ops(screen: Screen, report: Report) -> None:
+def show_ops(screen: Screen, report: Report) -> None:
     ops = sorted(report.ops, key=lambda op: -(op.step_gpu_us or 0))
     if any(op.measured for op in ops):
         header = (f"{min(OPS_SHOWN, len(ops))} of {len(ops)} ops", "time", "floor", "least", "DRAM", "of peak", "SM")
@@ -187,7 +187,7 @@ def _ops(screen: Screen, report: Report) -> None:
         return
     screen.table(
         (f"{min(OPS_SHOWN, len(ops))} of {len(ops)} ops, per step", "calls", "time", "floor", "of roof", "verdict"),
-        [_op_cells(op) for op in ops[:OPS_SHOWN]],
+        [_op_cells(op, label) for op, label in zip(ops, _labels(ops[:OPS_SHOWN]), strict=False)],
         align="<>>>><",
         elastic=0,
     )
@@ -204,10 +204,23 @@ def _measured_cells(op: OpRow) -> list[Text | str]:
     ]
 
 
-def _op_cells(op: OpRow) -> list[Text | str]:
+def _labels(ops: list[OpRow]) -> list[str]:
+    """Rows that would read alike get their phase or dtype, if that tells them apart."""
+    labels = [op_label(op.name, op.shapes) + (f" +{op.variants - 1}" if op.variants > 1 else "") for op in ops]
+    phases = [op.sites[0].phase if op.sites else None for op in ops]
+    for details in (phases, [op.dtype for op in ops]):
+        pairs = list(zip(labels, details, strict=True))
+        labels = [
+            f"{label}, {detail}" if detail and pairs.count((label, detail)) < labels.count(label) else label
+            for label, detail in pairs
+        ]
+    return labels
+
+
+def _op_cells(op: OpRow, label: str) -> list[Text | str]:
     calls = op.step_calls or 0
     return [
-        op_label(op.name, op.shapes) + (f" +{op.variants - 1}" if op.variants > 1 else ""),
+        label,
         f"{round(calls, 1):g}",
         duration(op.step_gpu_us or 0),
         "-" if op.floor_us is None else duration(op.floor_us / op.calls * calls),

@@ -70,12 +70,13 @@ def merged_findings(reports: Sequence[Report], names: list[str], weights: list[f
     merged = []
     for group in groups.values():
         number, largest = max(group, key=lambda pair: pair[1].saves_us)
+        where = f"In {len(group)} of {len(reports)}, saving most in {names[number]}: " if len(reports) > 1 else ""
         merged.append(
             replace(
                 largest,
                 **sums([finding for _, finding in group], "step_saves_us step_adds_us", len(reports)),
                 saves_us=sum(weights[n] * finding.saves_us for n, finding in group),
-                why=f"In {len(group)} of {len(reports)}, saving most in {names[number]}: {largest.why}",
+                why=where + largest.why,
                 ops=sorted({places[n][place] for n, finding in group for place in finding.ops}),
             )
         )

@@ -64,11 +64,14 @@ def _show(report: "Report", paths: list[Path]) -> None:
     from ceiling_scout.schema.distributed import ClusterReport
 
     again = f"ceiling-scout trace {shlex.join(map(str, paths))}"
+    needs_gpu = report.totals.counted_share and not report.device.judged_as
+    next_command = f"{again} --gpu NAME" if needs_gpu else None if report.findings else f"{again} --json"
     if not isinstance(report, ClusterReport):
-        next_command = f"{again} --gpu NAME" if report.totals.counted_share and not report.device.judged_as else None
-        print_report(report, next_command=next_command or (None if report.findings else f"{again} --json"))
+        print_report(report, next_command=next_command)
+    elif len(report.ranks) == 1:
+        print_cluster(report, next_command=next_command)
     else:
         latest = max(report.ranks, key=lambda row: (row.step_late_us or 0, row.totals.step_us or 0))
-        in_one_file = len(report.ranks) > 1 and len({row.source for row in report.ranks}) == 1
+        in_one_file = len({row.source for row in report.ranks}) == 1
         alone = f"ceiling-scout trace {shlex.quote(latest.source)}"
         print_cluster(report, next_command=f"{again} --json" if in_one_file else alone)

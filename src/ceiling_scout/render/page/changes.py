@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import PurePath
 from typing import Any
 
-from ceiling_scout.render.comparison import codes_alone, from_to, likely_cause, signed
+from ceiling_scout.render.comparison import codes_alone, from_to, idle_as_cause, idle_change_us, likely_cause, signed
 from ceiling_scout.render.page.sections import Cell, Figure, Section, Table, bar, op_cell, time_cell, waterfall
 from ceiling_scout.render.plan import plan_answer
 from ceiling_scout.schema.comparison import Comparison
@@ -25,12 +25,8 @@ def comparison_sections(comparison: Comparison) -> Iterator[Section]:
         noisy = 0 < abs(comparison.step_change_us) <= comparison.noise_us
         within = f", within the noise of {duration(comparison.noise_us)}" if noisy else ""
         answer.insert(0, f"The step: {from_to(before.step_us, after.step_us)}{within}.")
-    idle_us = _idle_change_us(comparison)
-    if idle_us and abs(idle_us) > abs(comparison.gpu_change_us):
-        idle = " → ".join(duration(run.step_idle_us or 0) for run in (before, after))
-        answer.insert(
-            1, f"Idle time accounts for {signed(idle_us)} of {signed(comparison.step_change_us or 0)}: {idle}."
-        )
+    if idle := idle_as_cause(comparison):
+        answer.insert(1, idle)
     cause, to_fix = likely_cause(comparison) or ("", None)
     if cause:
         answer.append(cause)
@@ -52,11 +48,6 @@ def comparison_sections(comparison: Comparison) -> Iterator[Section]:
         yield Section("Notes", notes=notes)
 
 
-def _idle_change_us(comparison: Comparison) -> float | None:
-    before_us, after_us = comparison.before.step_idle_us, comparison.after.step_idle_us
-    return None if comparison.step_change_us is None or before_us is None or after_us is None else after_us - before_us
-
-
 def _change_rows(comparison: Comparison) -> list[list[Cell]]:
     changes = [
         (
@@ -68,7 +59,7 @@ def _change_rows(comparison: Comparison) -> list[list[Cell]]:
         )
         for op in comparison.ops
     ]
-    if idle_us := _idle_change_us(comparison):
+    if idle_us := idle_change_us(comparison):
         changes.append((IDLE, comparison.before.step_idle_us, comparison.after.step_idle_us, idle_us, "no kernel runs"))
     return [
         [label, time_cell(before_us), time_cell(after_us), Figure(signed(us), us), why]
@@ -83,7 +74,7 @@ def _step_by_step(comparison: Comparison) -> dict[str, Any]:
         changes.append(("All other ops", comparison.gpu_change_us - sum(us for _, us in changes)))
     runs = {"before": comparison.before, "after": comparison.after}
     totals = [(f"Device time {when}", run.step_gpu_us) for when, run in runs.items()]
-    if (idle_us := _idle_change_us(comparison)) is not None:
+    if (idle_us := idle_change_us(comparison)) is not None:
         totals = [
             (f"The step {when} (device time {duration(run.step_gpu_us)})", run.step_us or 0)
             for when, run in runs.items()
