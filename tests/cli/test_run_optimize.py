@@ -202,3 +202,23 @@ def test_bad_requests_are_refused_before_the_script_starts(cli, tmp_path, option
     (tmp_path / "job.py").write_text("print('started')")
     done = cli("run", *options, "job.py", cwd=tmp_path)
     assert (done.returncode, done.stdout) == (2, "") and message in done.stderr
+
+
+SERVER = """
+import threading, torch
+model = torch.nn.Sequential(torch.nn.Linear(4, 4)).requires_grad_(False)
+
+def serve():
+    threading.main_thread().join(1)
+    print("RESULT", len([model(torch.ones(4)) for _ in range(4)]))
+
+threading.Thread(target=serve).start()
+"""
+
+
+@pytest.mark.parametrize(("options", "served"), [([], [["4"]]), (["--exit-after"], [])])
+def test_a_model_that_only_a_worker_thread_calls_is_optimized(cli, tmp_path, options, served):
+    (tmp_path / "server.py").write_text(SERVER)
+    done = cli("run", "--optimize", "--budget", 0.001, *options, "server.py", cwd=tmp_path)
+    assert (done.returncode, results(done.stdout)) == (0, served), done.stderr
+    assert json.loads((tmp_path / "plan.json").read_text())["model"]["name"] == "Sequential"

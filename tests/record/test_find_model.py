@@ -1,6 +1,8 @@
 """The step that is found in a running script repeats what the script did."""
 
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -120,3 +122,70 @@ def test_an_optimizer_that_needs_a_closure_is_not_stepped(found):
     for _ in range(3):
         optimizer.step(closure)
     assert found[0].optimizer is None and found[0].step(found[0].calls[0])
+
+
+class Slow(nn.Linear):
+    def forward(self, x):
+        time.sleep(0.005)
+        return super().forward(x)
+
+    def generate(self, x):
+        return self.weight.sum() + 0 * x
+
+
+@pytest.mark.parametrize("method", ["__call__", "generate"])
+def test_a_servers_other_requests_never_see_the_search(no_optimizers, failures, method):
+    model, x, searching, delivered = Slow(4, 4).requires_grad_(False), torch.ones(4), threading.Event(), []
+    expected = model(x), getattr(model, method)(x)
+
+    def search(found):
+        delivered.append(threading.current_thread())
+        model.weight.neg_()
+        searching.set()
+        time.sleep(0.1)
+        assert not torch.equal(found.step(found.calls[0]), expected[0])
+        model.weight.neg_()
+
+    StepFinder(2, search, failures.append)
+    with ThreadPoolExecutor(5) as pool:
+        late = pool.submit(lambda: searching.wait(30) and getattr(model, method)(x))
+        assert all(torch.equal(each, expected[0]) for each in pool.map(model, [x] * 12))
+    assert torch.equal(late.result(), expected[1]) and not failures
+    assert len(delivered) == 1 and delivered != [threading.main_thread()]
+    assert not {"_call_impl", "generate"} & vars(model).keys()
+
+
+def test_a_branch_that_runs_on_a_pool_is_no_model_of_its_own(no_optimizers, found):
+    class FansOut(nn.Sequential):
+        def forward(self, x):
+            with ThreadPoolExecutor(2) as pool:
+                return sum(pool.map(self[0], [x] * 4))
+
+    model = FansOut(nn.Linear(4, 4))
+    for x in torch.randn(3, 4):
+        model(x)
+    assert [each.model for each in found] == [model]
+
+
+def test_a_model_that_several_threads_train_is_left_alone(found, failures):
+    model = nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    def step():
+        model(torch.ones(4)).backward()
+        optimizer.step()
+
+    with ThreadPoolExecutor(1) as pool:
+        for _ in range(2):
+            step(), pool.submit(step).result()
+    assert not found and "several threads" in str(failures.pop())
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_diffusers_pipeline_gives_its_denoiser(no_optimizers, found):
+    diffusers = pytest.importorskip("diffusers")
+    blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"], "block_out_channels": [8]}
+    unet = diffusers.UNet2DModel(8, layers_per_block=1, norm_num_groups=4, **blocks)
+    diffusers.DDIMPipeline(unet, diffusers.DDIMScheduler())(num_inference_steps=4)
+    [tunable] = found
+    assert tunable.model is unet and len(tunable.calls) == 3 and tunable.step(tunable.calls[0]).sample.shape[-1] == 8

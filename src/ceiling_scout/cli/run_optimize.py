@@ -2,10 +2,9 @@
 
 import os
 import shlex
-import sys
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
@@ -13,7 +12,7 @@ from ceiling_scout import api
 from ceiling_scout.cli.options import save_html
 from ceiling_scout.cli.run_ranks import on_all_ranks
 from ceiling_scout.record.script.imports import after_import
-from ceiling_scout.record.script.interpreter import Script
+from ceiling_scout.record.script.interpreter import Script, Stopper, unwind_on_sigterm, wait_for_workers
 from ceiling_scout.record.script.ranks import Meeting, rank_and_world_size
 from ceiling_scout.render.plan import print_plan
 from ceiling_scout.schema import stored
@@ -37,6 +36,7 @@ class OptimizingRun:
     has_plan: bool = False
     has_failed: bool = False
     meeting: Meeting | None = None  # of the ranks of a search, if there are several
+    stopper: Stopper = field(default_factory=Stopper)
 
     def optimize(
         self, *, skip: int, allow: list[str], budget_s: float, out: Path, html: Path | None, exit_after: bool
@@ -73,13 +73,15 @@ class OptimizingRun:
             if not self.meeting or self.meeting.rank == 0:
                 show(plan)
             if exit_after:
-                sys.exit(0)
+                self.stopper.stop()
 
         def watch() -> None:
             from ceiling_scout.record.script.find_model import StepFinder
 
             StepFinder(skip, tune, self._fail)
 
+        if exit_after:
+            unwind_on_sigterm()
         return self._run(
             watch,
             f"Ceiling Scout saw no model take more than {max(skip, 1)} steps, so it optimized nothing. "
@@ -104,7 +106,8 @@ class OptimizingRun:
                 passed_over.add(model)
                 # Wrappers count too, so that they are refused with their reason. FSDP puts a prefix on the name.
                 if any(type(module).__name__.endswith(record.model.name) for module in model.modules()):
-                    self._apply(model, record, optimizer_of(model))
+                    with hooks.traffic.alone_with(model):
+                        self._apply(model, record, optimizer_of(model))
                 if self.has_plan:
                     hooks.close()
 
@@ -137,7 +140,9 @@ class OptimizingRun:
         process = os.getpid()
         after_import("torch", watch)
         exit_code = self.script.run(marks_loops=False)
-        if exit_code or os.getpid() != process:
+        if not (exit_code or self.has_plan or self.has_failed) and os.getpid() == process:
+            exit_code = wait_for_workers()
+        if (exit_code := self.stopper.settled(exit_code)) or os.getpid() != process:
             return exit_code
         if not self.has_plan and not self.has_failed:
             self._give_up(if_no_plan)

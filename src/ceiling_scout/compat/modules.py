@@ -13,6 +13,8 @@ INIT_GROUP = "_init_group"  # the optimizer's method that lists a group's tensor
 own_parameters: Callable[[torch.nn.Module], dict[str, Any]] = operator.attrgetter("_parameters")
 own_buffers: Callable[[torch.nn.Module], dict[str, Any]] = operator.attrgetter("_buffers")
 
+CALL_IMPL = "_call_impl"  # what `Module.__call__` looks up on the instance, and runs
+
 
 def forward_hook_tables(module: torch.nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
     return module._forward_hooks, module._forward_pre_hooks

@@ -1,7 +1,5 @@
 import os
-import signal
 import sys
-import threading
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -49,7 +47,7 @@ def run(
     from ceiling_scout.cli.streams import take_stdout
     from ceiling_scout.hardware.gpus import named_gpu
     from ceiling_scout.record.script.imports import after_import
-    from ceiling_scout.record.script.interpreter import Script, unwind_on_sigterm, wait_for_thread
+    from ceiling_scout.record.script.interpreter import Script, Stopper, unwind_on_sigterm
     from ceiling_scout.record.script.step_detector import StepDetector
     from ceiling_scout.render.distributed import print_cluster
     from ceiling_scout.render.terminal import print_report
@@ -83,7 +81,7 @@ def run(
             speeding.optimize(skip=skip, allow=allow or [], budget_s=budget, out=out, html=html, exit_after=exit_after)
         )
     failures: list[Exception] = []
-    process, stopping_threads = os.getpid(), list[int]()
+    process, stopper = os.getpid(), Stopper()
 
     def deliver(workload: "Workload") -> None:
         report = _with_other_ranks(workload, report_live(workload, named, settings, prove=prove), settings)
@@ -99,10 +97,7 @@ def run(
             stdout.flush()
         die_on_sigterm()
         if exit_after and running:
-            if threading.current_thread() is not threading.main_thread():  # else only this thread would end
-                stopping_threads.append(threading.get_ident())
-                os.kill(process, signal.SIGTERM)
-            sys.exit(0)
+            stopper.stop()
 
     def fail(error: Exception) -> None:
         failures.append(error)
@@ -122,9 +117,7 @@ def run(
     running = True
     exit_code = program.run()
     running = False
-    for ident in stopping_threads:
-        wait_for_thread(ident)
-        exit_code = 0 if exit_code == 128 + signal.SIGTERM else exit_code
+    exit_code = stopper.settled(exit_code)
     if os.getpid() == process and not detector.finish() and not exit_code:
         progress(
             f"Ceiling Scout saw no PyTorch step run more than {skip} times on the main thread of the script's own "

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -23,6 +24,7 @@ class Call:
 
     def __init__(self, model: torch.nn.Module, method: str, args: Any, kwargs: dict[str, Any]) -> None:
         self.model, self.method, self.was_training = model, method, model.training
+        self.thread = threading.get_ident()
         self.seeds: dict[Path, Tensor] = {}
         self.unread: set[Path] = set()  # outputs that the script never looks at, such as an encoder's token states
         self.unsupported_reason: str | None = None  # why the model must be left as it is

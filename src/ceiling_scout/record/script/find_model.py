@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import threading
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -23,6 +24,7 @@ MAX_CALLS = 6  # that are kept as the search's batches
 _KEEPS_GRAPH = (
     "goes back through it with create_graph or retain_graph, which a plan would answer by recomputing its forward pass"
 )
+_SEVERAL_THREADS = "trains it on several threads, whose updates a search would undo"
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,7 @@ class _History:
     batches: int = 0  # since the last update
     batches_a_step: int = 1
     keeps_graph: bool = False
+    trainers: set[int] = field(default_factory=set)  # the threads whose calls a backward pass went through
 
     def saw_kept_graph(self) -> None:
         self.keeps_graph = True
@@ -54,6 +57,7 @@ class _History:
         if self.latest and self.latest.seeds:
             self.trained, self.latest = self.latest, None
             self.batches += 1
+            self.trainers.add(self.trained.thread)
 
 
 class StepFinder:
@@ -72,12 +76,14 @@ class StepFinder:
             self._histories[model] = _History(sum(weight.numel() for weight in Module.parameters(model)))
         history = self._histories[model]
         history.settle()
-        if self._expects_training and not torch.is_grad_enabled():
+        is_onlooker = history.trained and history.trained.thread != threading.get_ident()
+        if (self._expects_training or is_onlooker) and not torch.is_grad_enabled():
             return None
         call = Call(model, method, args, kwargs)
         if found := self._for_training(history, call) or self._without_optimizer(history, call):
-            self._hooks.close()
-            with outside_the_scripts_modes():
+            with self._hooks.traffic.alone_with(model), outside_the_scripts_modes():
+                self._hooks.close()
+                _agree_on_unread(found.calls)
                 self._deliver(found)
             return None
         history.latest = call
@@ -89,7 +95,7 @@ class StepFinder:
         if torch.compiler.is_compiling():
             return
         updated = {weight for group in optimizer.param_groups for weight in group["params"]}
-        for model, history in self._histories.items():
+        for model, history in self._histories.copy().items():  # another thread may add one
             history.settle()
             if history.batches and not updated.isdisjoint(Module.parameters(model)):
                 # A fused optimizer is stepped even when a scaled loss has overflowed.
@@ -99,6 +105,8 @@ class StepFinder:
     def _for_training(self, history: _History, now: Call) -> FoundStep | None:
         call = history.trained
         if not call or history.batches or call.was_training != now.was_training:
+            return None
+        if call.thread != now.thread and len(history.trainers) == 1:  # the trainer may be in the middle of a step
             return None
         if not self._is_due(history, lambda each: each.updates):
             return None
@@ -129,15 +137,19 @@ class StepFinder:
 
 
 def _found(history: _History, call: Call, what: str, batches: int = 1, optimizer: Optimizer | None = None) -> FoundStep:
-    if reason := _KEEPS_GRAPH if history.keeps_graph else call.unsupported_reason:
+    reason = _KEEPS_GRAPH if history.keeps_graph else call.unsupported_reason
+    if reason := _SEVERAL_THREADS if len(history.trainers) > 1 else reason:
         raise ScoutError(f"The {type(call.model).__name__} was left as it is, since the script {reason}.")
     calls = [call, *(each for each in history.recent if each is not call and each.is_like(call))][:MAX_CALLS]
-    unread = set.intersection(*(each.unread for each in calls[1:] or calls))  # the first may be yet to be made
-    for each in calls:
-        each.unread = unread
     note = f"The step that was timed is {what}, on {len(calls)} of the script's batches."
     note += " The rest of its loop is not in it."
     return FoundStep(call.model, as_step(optimizer, batches), calls, optimizer, note)
+
+
+def _agree_on_unread(calls: list[Call]) -> None:
+    unread = set.intersection(*(each.unread for each in calls[1:] or calls))  # the first may be yet to be made
+    for each in calls:
+        each.unread = unread
 
 
 def _needs_closure(optimizer: Any) -> bool:

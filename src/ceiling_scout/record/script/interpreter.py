@@ -4,6 +4,7 @@ import ast
 import builtins
 import importlib.machinery
 import importlib.util
+import os
 import re
 import runpy
 import signal
@@ -78,7 +79,36 @@ def _import_first_from(folder: Path) -> None:
         sys.path[0] = str(folder)
 
 
-def wait_for_thread(ident: int, limit_s: float = 5.0) -> None:
+class Stopper:
+    """Ends the script, from any of its threads. Needs `unwind_on_sigterm`."""
+
+    def __init__(self) -> None:
+        self._threads: list[int] = []
+
+    def stop(self) -> None:
+        if threading.current_thread() is not threading.main_thread():  # else only this thread would end
+            self._threads.append(threading.get_ident())
+            os.kill(os.getpid(), signal.SIGTERM)
+        sys.exit(0)
+
+    def settled(self, exit_code: int) -> int:
+        """The script's exit code, once the thread that stopped it is out of torch."""
+        for ident in self._threads:
+            _wait_for_thread(ident)
+        return 0 if self._threads and exit_code == 128 + signal.SIGTERM else exit_code
+
+
+def wait_for_workers() -> int:
+    """As Python does next: a script may start its server on a thread, and end. Returns an exit code."""
+    try:
+        if any(not thread.daemon for thread in threading.enumerate() if thread is not threading.current_thread()):
+            threading._shutdown()  # type: ignore[attr-defined]  # a plain join would wait for a pool's idle threads
+    except SystemExit as leaving:
+        return int(leaving.code or 0)
+    return 0
+
+
+def _wait_for_thread(ident: int, limit_s: float = 5.0) -> None:
     """After an interrupted `join`, Python 3.11 takes the thread for finished, and aborts if it is still in torch."""
     deadline_s = time.monotonic() + limit_s  # a pool's thread stays, but is joined at exit
     while ident in sys._current_frames() and time.monotonic() < deadline_s:

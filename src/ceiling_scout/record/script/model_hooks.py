@@ -2,7 +2,6 @@
 
 import functools
 import os
-import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -16,19 +15,25 @@ from ceiling_scout.compat.torch import current_graph_task_id, tree_map_only
 from ceiling_scout.compat.transformers import GENERATION, generate_wrapped
 from ceiling_scout.record.script.filters import has_weights, ops_are_intercepted
 from ceiling_scout.record.script.imports import after_import
+from ceiling_scout.record.script.threads import ModelTraffic
 from ceiling_scout.utils.runtime import find_instances
 
 # Given the model, the method and its arguments. May return a function that is then given the result.
 Listener = Callable[[torch.nn.Module, str, Any, dict[str, Any]], Callable[[Any], None] | None]
+_TRAFFIC = (ModelTraffic.is_inside, ModelTraffic.enter, ModelTraffic.leave)
 
 
 class ModelHooks:
-    """After `close`, torch is as it was. A fault in the listener closes it too, and the script goes on."""
+    """After `close`, torch is as it was. A fault in the listener closes it too, and the script goes on.
+
+    The listener hears of the calls of every thread, one at a time.
+    """
 
     def __init__(self, listener: Listener, fail: Callable[[Exception], None]) -> None:
         self._listener, self._fail = listener, fail
-        self._home = (os.getpid(), threading.get_ident())  # data loaders inherit our patches
-        self._inside = self._closed = False
+        self._process = os.getpid()  # data loaders inherit our patches
+        self._closed = False
+        self.traffic = ModelTraffic()
         self.patches = ExitStack()
         self.patches.enter_context(patched("module_call", self._watched("__call__", current("module_call"))))
         after_import(GENERATION, self._patch_generate)
@@ -44,22 +49,26 @@ class ModelHooks:
     def _watched(self, method: str, plain: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(plain)
         def entry(model: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or not self._is_outermost():
+            # Not by `is_compiling`, which sees other threads.
+            if torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting() or not self._is_outermost():
                 return plain(model, *args, **kwargs)
-            self._inside, own = True, vars(model).get(method)
+            keep_from_dynamo(entry, ModelHooks._is_outermost, ModelHooks._guarded, *_TRAFFIC)
+            inner, on_result = model.module if isinstance(model, DistributedDataParallel) else model, None
             try:
-                keep_from_dynamo(entry, ModelHooks._is_outermost, ModelHooks._guarded)
-                inner = model.module if isinstance(model, DistributedDataParallel) else model
-                is_work = has_weights(inner) and not ops_are_intercepted()
-                on_result = self._guarded(self._tell, model, inner, method, (args, kwargs)) if is_work else None
-                if own is not vars(model).get(method) and getattr(type(model), method) is plain:
-                    return vars(model)[method](*args, **kwargs)  # a remedy has just taken its place
+                with self.traffic.lock:
+                    if (
+                        self.traffic.enter(model)
+                        and not self._closed
+                        and has_weights(inner)
+                        and not ops_are_intercepted()
+                    ):
+                        on_result = self._guarded(self._tell, model, inner, method, (args, kwargs))
                 result = plain(model, *args, **kwargs)
                 if on_result:
                     self._guarded(on_result, result)
                 return result
             finally:
-                self._inside = False
+                self.traffic.leave()
 
         return entry
 
@@ -70,7 +79,7 @@ class ModelHooks:
 
     def _is_outermost(self) -> bool:
         in_backward = current_graph_task_id() != -1  # checkpointing calls layers from there
-        return not (self._closed or self._inside or in_backward) and self._home == (os.getpid(), threading.get_ident())
+        return not (in_backward or self.traffic.is_inside()) and self._process == os.getpid()
 
     def _guarded(self, action: Callable[..., Any], *args: object) -> Any:
         try:
