@@ -67,6 +67,14 @@ def rotary(size, width):
     backward(*kernels.rotary(leaf(2, 5, 37, size), leaf(2, 3, 37, size), random(37, width), random(37, width)))
 
 
+def experts(tokens, width, inner):
+    weights = leaf(5, 2 * inner, width, scale=0.03), leaf(5, width, inner, scale=0.03)
+    given = leaf(tokens, width), indices(6, 2 * tokens).view(-1, 2), leaf(tokens, 2), *weights  # 5 names no expert
+    backward(kernels.experts(*given))
+    with torch.no_grad():
+        kernels.experts(*given)
+
+
 def gather_scatter(reduce, width):
     target = torch.randint(53, (2501,)).clamp(max=45) + 7  # rows with no edges, and a last one with several chunks
     x, weight = leaf(67, width), leaf(2501)
@@ -160,6 +168,9 @@ GROUPS = {
     ],
     "irregular": [
         *(("weight_gradient", gather_scatter, *each) for each in (("sum", 128), ("mean", 37), ("max", 300))),
+        ("down_gemv", experts, 1, 203, 101),
+        ("sum_dots", experts, 37, 203, 101),
+        ("sm90.grouped_gemm", experts, 301, 1152, 320),
         ("soft_dtw_gradient", soft_dtw, 71, 45),
     ],
     "attention": [

@@ -18,7 +18,7 @@ class Mlp(nn.Module):
 
 
 def plain_mlp(width, inner):
-    return nn.Sequential(nn.Linear(width, inner, bias=False), nn.GELU(), nn.Linear(inner, width, bias=False))
+    return nn.Sequential(nn.Linear(width, inner), nn.GELU(), nn.Linear(inner, width))
 
 
 class Loop(nn.Module):
@@ -45,6 +45,15 @@ class Loop(nn.Module):
             if len(token) or not self.skips:
                 y.index_add_(0, token, (expert(rows[token]) * weights[token, choice, None]).to(y.dtype))
         return y.view(x.shape)
+
+
+class WithShared(Loop):
+    def __init__(self):
+        super().__init__()
+        self.shared = Mlp(64, 100)
+
+    def forward(self, x):
+        return super().forward(x) + self.shared(x)
 
 
 class Stacks(nn.Module):

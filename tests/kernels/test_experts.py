@@ -18,7 +18,7 @@ from ceiling_scout.kernels import experts
 from ceiling_scout.kernels.common.activations import ACTIVATIONS
 from ceiling_scout.kernels.ops.experts import decode
 from ceiling_scout.kernels.ops.experts.launch import Hopper
-from ceiling_scout.kernels.ops.experts.op import experts_apart
+from ceiling_scout.kernels.ops.experts.op import experts_apart, reference
 from ceiling_scout.kernels.ops.experts.routing import max_rows, sort_by_expert, tile_for
 from ceiling_scout.kernels.ops.experts.stack import stacked
 from ceiling_scout.schema.calls import Call, Tensor
@@ -60,6 +60,16 @@ def test_matches_eager_at_odd_sizes_with_empty_and_overloaded_experts(tokens, co
 def test_other_activations_and_no_gate(activation, gated, tokens):
     ours, plain = partial(experts, activation=activation), partial(eager, activation=activation)
     assert_matches_eager(ours, plain, inputs(tokens, 3, 2, 32, 24, torch.float16, gated))
+
+
+@pytest.mark.parametrize(("tokens", "gated"), [(1, True), (20, True), (20, False)])
+def test_biases(tokens, gated):
+    def with_biases(function):
+        return lambda *given: function(*given[:5], "silu", *given[5:])
+
+    given = inputs(tokens, 3, 2, 32, 24, torch.float16, gated)
+    biases = [random(*each.shape[:2], dtype=torch.float16) for each in given[3:]]
+    assert_matches_eager(with_biases(experts), with_biases(reference), given + biases)
 
 
 def test_strided_inputs_and_transposed_weights():
@@ -155,7 +165,7 @@ def test_its_work_is_counted():
     forward, matrix = 200 * 6 * 64 * 48, Tensor((64, 48), "bfloat16")
     assert count(Call("ceiling_scout::experts", (*given, "silu", True))).flops == forward
     assert count(Call("ceiling_scout::experts_apart", (*given[:3], (matrix,) * 16, (matrix,) * 8))).flops == forward
-    for mask, passes in (((True,) * 4, 2), ((True, True, False, False), 1)):
+    for mask, passes in (((True,) * 4 + (False,), 2), ((True, True, False, False, False), 1)):
         assert count(Call("ceiling_scout::experts_backward", (x, *given, x, x, "silu", mask))).flops == passes * forward
 
 
@@ -187,6 +197,14 @@ def test_many_tiles_on_a_gpu(tokens, count, top_k, width, inner, skew, dtype):
     given = inputs(tokens, count, top_k, width, inner, dtype, skew=skew)
     assert Hopper.takes(given[0], *map(stacked, given[3:]), tile_for(tokens * top_k, count, 128))
     assert_matches_eager(experts, eager, given)
+
+
+@pytest.mark.gpu
+def test_biases_with_many_tiles_on_a_gpu():
+    given = inputs(700, 4, 2, 1024, 256, torch.bfloat16)
+    bias = random(4, 512, dtype=torch.bfloat16)
+    ours, plain = (lambda *given, f=f: f(*given[:5], "silu", given[5]) for f in (experts, reference))
+    assert_matches_eager(ours, plain, [*given, bias])
 
 
 @pytest.mark.gpu

@@ -5,14 +5,16 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
+from imitated_graphs import imitate_graphs
 from kernel_checks import DEVICE, random
-from mixtures import Loop, Mlp, Routed, plain_mlp
+from mixtures import Loop, Mlp, Routed, WithShared, plain_mlp
 from padded_batches import texts
 from small_models import decoder, randomized, remedied, tokens
 from torch import nn
 
 from ceiling_scout.optimizer import backend
 from ceiling_scout.optimizer.experts.probe import match_experts
+from ceiling_scout.optimizer.hf import decode_step
 from ceiling_scout.optimizer.install import RemediedForward
 from ceiling_scout.optimizer.verify.checker import AccuracyChecker
 from ceiling_scout.optimizer.verify.snapshot import preserved
@@ -51,6 +53,7 @@ def test_each_of_transformers_spellings_is_one_op_in_one_graph(implementation, b
     forward, undo = remedied(model, ["experts"])
     assert_as_eager(model, forward, ids, labels=ids)
     assert len(built) == 1 and "stacked_experts" in built[0] and "route_tokens" in built[0]
+    assert forward.remedies[0].can_be_left_out() == (implementation != "eager")
     undo()
     assert not any("forward" in vars(module) for module in model.modules())
 
@@ -61,7 +64,7 @@ def test_other_families_match(family):
     assert [name for name, module in model.named_modules() if match_experts(module)] == ["model.layers.0.mlp.experts"]
 
 
-@pytest.mark.parametrize("make", [Loop, lambda: Loop(expert=plain_mlp), Routed], ids=["loop", "no gate", "stacks"])
+@pytest.mark.parametrize("make", [WithShared, lambda: Loop(expert=plain_mlp), Routed], ids=["loop", "biases", "stacks"])
 def test_hand_written_layers(make, built):
     model, x = nn.Sequential(make()).to(DEVICE), random(2, 5, 64)
     forward, _ = remedied(model, ["experts"])
@@ -165,12 +168,15 @@ def test_padding_is_removed_through_it_also_while_the_routing_is_held(checkpoint
     assert all(remedy.summary() for remedy in forward.remedies)
 
 
-def test_generate_gives_the_same_tokens_with_a_fused_router(built):
+def test_generate_gives_the_same_tokens_with_a_fused_router(built, monkeypatch):
     model, ids = qwen(use_cache=True).eval(), tokens(1, 4)
     expected = copy.deepcopy(model).generate(ids, max_new_tokens=3, do_sample=False)
-    remedied(model, ["experts"])
+    imitate_graphs(monkeypatch)
+    monkeypatch.setattr(decode_step, "CAPTURED_ON", (DEVICE,))
+    forward, _ = remedied(model, ["experts", "static-cache"])
     assert model.generate(ids, max_new_tokens=3, do_sample=False).equal(expected)
     assert built and all("stacked_experts" in code and "softmax" not in code for code in built)
+    assert all(remedy.summary() for remedy in forward.remedies)
 
 
 def test_under_autocast_and_aot_autograd(built):

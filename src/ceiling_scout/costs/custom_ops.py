@@ -277,7 +277,7 @@ def _experts_apart(x: Tensor, chosen: Tensor, first: tuple[Tensor, ...], down: t
 def _experts_backward(
     grad: Tensor, x: Tensor, chosen: Tensor, weights: Tensor, up: Tensor, down: Tensor, mask: tuple[bool, ...]
 ) -> Cost:
-    (for_x, _, for_up, for_down), (count, outputs, width), inner = mask, up.shape, down.shape[2]
+    (for_x, _, for_up, for_down), (count, outputs, width), inner = mask[:4], up.shape, down.shape[2]
     rows, through_down = chosen.elements, any(mask[:3])
     flops = gemm_flops(rows, outputs * (for_x + for_up) + inner * (for_down + through_down), width)
     used = [

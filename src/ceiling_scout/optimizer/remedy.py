@@ -81,6 +81,10 @@ class Remedy:
         """What it has done to the model so far; None if it has found nothing to do."""
         raise NotImplementedError
 
+    def can_be_left_out(self) -> bool:
+        """Whether a search may time the others without it, once it has acted."""
+        return True
+
     def release(self) -> None:
         """Give back any memory held."""
 

@@ -1,7 +1,7 @@
 """What a module that holds experts computes, as a record, and a `forward` that computes it with our kernel."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +24,7 @@ class Router:
     ranks_logits: bool  # else the scores
     normalizes: bool
     returns_logits: bool
+    shared: str | None  # a submodule whose result on every token is added
 
 
 @dataclass(frozen=True)
@@ -32,12 +33,14 @@ class ExpertLayer:
     first: tuple[Path, ...]  # the gate and up weights, or the one that stands for them
     down: Path
     transposed: bool  # a matrix is (inputs, outputs)
+    biases: tuple[Path, ...]  # of each of those, or of none
     activation: str
     names: tuple[str, ...]  # of the parameters of `forward`
     roles: tuple[int, ...]  # which of those are x and, with no router, the choices and their weights
     router: Router | None
     ndims: tuple[int, ...] = ()  # that x may have
     skips_unused: bool = False  # an expert with no tokens gets None for a gradient
+    syncs: bool = False  # it reads the choices on the host, as a loop does
 
 
 @graph_op
@@ -49,9 +52,10 @@ def stacked_experts(
 
 @graph_op
 def listed_experts(
-    x: Tensor, choices: Tensor, weights: Tensor, first: list[Tensor], down: list[Tensor], activation: str
-) -> Tensor:
-    return experts_apart(x, choices, weights, first, down, activation)  # type: ignore[arg-type]
+    x: Tensor, choices: Tensor, weights: Tensor, first: list[Tensor], down: list[Tensor], activation: str,
+    first_bias: Tensor | None, down_bias: Tensor | None,
+) -> Tensor:  # fmt: skip
+    return experts_apart(x, choices, weights, first, down, activation, first_bias, down_bias)  # type: ignore[arg-type]
 
 
 def follow(owner: Any, path: Path) -> Any:
@@ -60,16 +64,23 @@ def follow(owner: Any, path: Path) -> Any:
     return owner
 
 
-def matrices(layer: ExpertLayer, module: nn.Module) -> tuple[list[Tensor], list[Tensor]]:
-    """Each expert's first weights in turn, and each one's down weight, as (outputs, inputs)."""
+def by_expert(layer: ExpertLayer, module: nn.Module) -> list[Sequence[Tensor]]:
+    """Each one's first weights, down weight and biases."""
+    paths = (*layer.first, layer.down, *layer.biases)
     if layer.members is None:
-        by_expert = list(zip(*[follow(module, path).unbind() for path in (*layer.first, layer.down)], strict=True))
-    else:
-        members = follow(module, layer.members)
-        by_expert = [tuple(follow(member, path) for path in (*layer.first, layer.down)) for member in members]
-    if layer.transposed:
-        by_expert = [tuple(matrix.mT for matrix in own) for own in by_expert]
-    return [matrix for own in by_expert for matrix in own[:-1]], [own[-1] for own in by_expert]
+        return list(zip(*[follow(module, path).unbind() for path in paths], strict=True))
+    return [[follow(member, path) for path in paths] for member in follow(module, layer.members)]
+
+
+def operands(layer: ExpertLayer, members: list[Sequence[Tensor]], dtype: torch.dtype) -> tuple[Any, ...]:
+    """For `experts_apart`, from `first` on."""
+    count = len(layer.first)
+    first = [each.mT if layer.transposed else each for own in members for each in own[:count]]
+    down = [own[count].mT if layer.transposed else own[count] for own in members]
+    if len(layer.biases) == 0:
+        return first, down, layer.activation, None, None
+    first_bias = torch.stack([each for own in members for each in own[count + 1 : -1]]).view(len(members), -1)
+    return first, down, layer.activation, first_bias.to(dtype), torch.stack([own[-1] for own in members]).to(dtype)
 
 
 def compute(layer: ExpertLayer, module: nn.Module, args: list[Any], mix: Callable[..., Tensor]) -> Any:
@@ -78,40 +89,38 @@ def compute(layer: ExpertLayer, module: nn.Module, args: list[Any], mix: Callabl
     rows = x.reshape(-1, x.shape[-1])
     if router is None:
         return mix(layer, module, rows, args[layer.roles[1]], args[layer.roles[2]]).to(x.dtype)
-    logits = getattr(module, router.name)(rows)
+    linear = getattr(module, router.name)
+    logits = linear(rows.to(linear.weight.dtype))
     scores = logits.float().sigmoid() if router.sigmoid else logits.softmax(-1, dtype=torch.float32)
     choices = (logits if router.ranks_logits else scores).topk(router.top_k)[1]
     weights = scores.gather(-1, choices)
     weights = weights / weights.sum(-1, keepdim=True) if router.normalizes else weights
     y = mix(layer, module, rows, choices, weights).to(x.dtype).view(x.shape)
+    y = y + getattr(module, router.shared)(rows).view(x.shape) if router.shared else y
     return (y, logits) if router.returns_logits else y
 
 
 def _mix(layer: ExpertLayer, module: nn.Module, x: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
-    if torch.is_autocast_enabled(x.device.type):
-        x = x.to(torch.get_autocast_dtype(x.device.type))
+    down = follow(module if layer.members is None else follow(module, layer.members)[0], layer.down)
+    x = x.to(torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else down.dtype)
     if layer.members is None and len(layer.first) == 1:
-        gate_up, down = follow(module, layer.first[0]), follow(module, layer.down)
-        x = x if torch.is_autocast_enabled(x.device.type) else x.to(down.dtype)
-        gate_up, down = gate_up.to(x.dtype), down.to(x.dtype)
+        gate_up, down = follow(module, layer.first[0]).to(x.dtype), down.to(x.dtype)
         gate_up, down = (gate_up.mT, down.mT) if layer.transposed else (gate_up, down)
         return stacked_experts(x, choices, weights, gate_up, down, layer.activation)
-    first, downs = matrices(layer, module)
-    x = x if torch.is_autocast_enabled(x.device.type) else x.to(downs[0].dtype)
-    if layer.skips_unused and torch.is_grad_enabled() and any(each.requires_grad for each in (*first, *downs)):
-        return _skipping_unused(x, choices, weights, first, downs, layer.activation)
-    return listed_experts(x, choices, weights, first, downs, layer.activation)
+    members = by_expert(layer, module)
+    if layer.skips_unused and torch.is_grad_enabled() and any(each.requires_grad for own in members for each in own):
+        return _skipping_unused(layer, x, choices, weights, members)
+    return listed_experts(x, choices, weights, *operands(layer, members, x.dtype))
 
 
 @torch.compiler.disable
 def _skipping_unused(
-    x: Tensor, choices: Tensor, weights: Tensor, first: list[Tensor], down: list[Tensor], activation: str
+    layer: ExpertLayer, x: Tensor, choices: Tensor, weights: Tensor, members: list[Sequence[Tensor]]
 ) -> Tensor:
     """Optimizers pass over a gradient of None, but not one of zeros. So the host must see the choices, once."""
-    used, each = set(choices.unique().tolist()), len(first) // len(down)
-    first = [matrix if index // each in used else matrix.detach() for index, matrix in enumerate(first)]
-    down = [matrix if index in used else matrix.detach() for index, matrix in enumerate(down)]
-    return listed_experts(x, choices, weights, first, down, activation)
+    used = set(choices.unique().tolist())
+    members = [own if index in used else [each.detach() for each in own] for index, own in enumerate(members)]
+    return listed_experts(x, choices, weights, *operands(layer, members, x.dtype))
 
 
 @functools.cache  # Dynamo guards on the function, so layers and trials that share one share their traces

@@ -19,22 +19,25 @@ from torch.overrides import TorchFunctionMode
 
 from ceiling_scout.kernels.common.activations import ACTIVATIONS
 from ceiling_scout.kernels.ops.experts.op import MAX_EXPERTS, reference
-from ceiling_scout.optimizer.experts.layer import ExpertLayer, Path, Router, compute, follow, matrices
+from ceiling_scout.optimizer.experts.layer import ExpertLayer, Path, Router, by_expert, compute, follow, operands
 from ceiling_scout.optimizer.experts.miniature import INNER, WIDTH, miniature, settings
 
 _TOLERANCE = 3e-5  # of each row; GELU's two forms differ by more
 _OVERLOAD = 256  # tokens
+_SYNCS = (torch.nonzero, Tensor.nonzero, Tensor.tolist, Tensor.item, Tensor.__bool__, Tensor.__int__, Tensor.__index__)
 
 
 class Parts(NamedTuple):
     members: Path | None
     weights: dict[Path, Tensor]  # the stacks, or those of the first expert
     count: int
+    biases: list[Path]
     router: str | None
+    shared: str | None
 
 
 def parts_of(module: nn.Module) -> Parts | None:
-    """From its parameters alone: two or three matrices for each expert, perhaps a router, and no other."""
+    """From its parameters alone: two or three matrices for each expert, and perhaps a router and a shared expert."""
     own, children = dict(module.named_parameters(recurse=False)), dict(module.named_children())
     lists = {(name,): child for name, child in children.items() if isinstance(child, nn.ModuleList)}
     stacks = {(name,): weight for name, weight in own.items() if weight.ndim == 3}
@@ -48,11 +51,23 @@ def parts_of(module: nn.Module) -> Parts | None:
     else:
         return None
     others = [name for name, child in children.items() if (name,) != members and list(child.parameters())]
-    is_router = len(others) == 1 and _is_router(children[others[0]], count)
-    are_matrices = len(weights) in (2, 3) and all(each.ndim == 2 + (members is None) for each in weights.values())
-    if are_matrices and (is_router or not others) and 1 < count <= MAX_EXPERTS:
-        return Parts(members, weights, count, others[0] if others else None)
+    routers = [name for name in others if _is_router(children[name], count)]
+    shared = [name for name in others if name not in routers]
+    biases = [path for path, each in weights.items() if each.ndim == 1]
+    weights = {path: each for path, each in weights.items() if path not in biases}
+    if (
+        len(weights) in (2, 3)
+        and all(each.ndim == 2 + (members is None) for each in weights.values())
+        and (not biases or set(biases) == set(map(_bias_of, weights)))
+        and len(shared) <= len(routers) <= 1
+        and 1 < count <= MAX_EXPERTS
+    ):
+        return Parts(members, weights, count, biases, next(iter(routers), None), next(iter(shared), None))
     return None
+
+
+def _bias_of(weight: Path) -> Path:
+    return (*weight[:-1], "bias")
 
 
 def _is_router(module: nn.Module, count: int) -> bool:
@@ -109,7 +124,8 @@ def _match(module: nn.Module, parts: Parts) -> ExpertLayer | None:
         return None
     with torch.random.fork_rng(devices=[]):
         for first, down, transposed, width, inner in _layouts(parts):
-            shape = ExpertLayer(parts.members, first, down, transposed, "", names, (), None)
+            biases = tuple(_bias_of(path) for path in (*first, down) if parts.biases)
+            shape = ExpertLayer(parts.members, first, down, transposed, biases, "", names, (), None)
             try:
                 found = _Probe(_shrunk(module, parts, shape, width, inner), parts).match(shape)
             except Exception:  # it is the user's code, on arguments that we guessed
@@ -145,15 +161,17 @@ def _shrunk(module: nn.Module, parts: Parts, layer: ExpertLayer, width: int, inn
     return small
 
 
-class _TopKs(TorchFunctionMode):
+class _Watcher(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
-        self.calls: list[tuple[Tensor, int]] = []
+        self.top_ks: list[tuple[Tensor, int]] = []
+        self.syncs = False
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
+        self.syncs |= func in _SYNCS or (func is torch.where and len(args) == 1)
         if func in (torch.topk, Tensor.topk) and args:
-            self.calls.append((args[0], result[1].shape[-1]))
+            self.top_ks.append((args[0], result[1].shape[-1]))
         return result
 
 
@@ -178,9 +196,9 @@ class _Probe:
         ways = [(2, 3), (2, 2)] if self.parts.router else [(top_k, 2) for top_k in dict.fromkeys([2, *own])]
         for (top_k, ndim), roles in itertools.product(ways, orders):
             layer = replace(shape, roles=roles)
-            args, self.top_ks = self._batch(layer, 12, top_k, ndim, False), _TopKs()
+            args, self.watcher = self._batch(layer, 12, top_k, ndim, False), _Watcher()
             try:
-                with torch.no_grad(), self.top_ks:
+                with torch.no_grad(), self.watcher:
                     outputs = _listed(self.small.forward(*args))
             except Exception:
                 continue
@@ -190,10 +208,10 @@ class _Probe:
     def _candidates(self, layer: ExpertLayer, args: list[Tensor], outputs: list[Tensor]) -> Iterator[ExpertLayer]:
         routers: list[Router | None] = [None]
         if name := self.parts.router:
-            ((ranked, top_k),) = self.top_ks.calls
+            ((ranked, top_k),) = self.watcher.top_ks
             ranks_logits = torch.allclose(ranked.flatten(), getattr(self.small, name)(args[0]).flatten(), atol=1e-5)
             routers = [
-                Router(name, top_k, sigmoid, ranks_logits, normalizes, len(outputs) == 2)
+                Router(name, top_k, sigmoid, ranks_logits, normalizes, len(outputs) == 2, self.parts.shared)
                 for sigmoid, normalizes in itertools.product((False, True), (True, False))
             ]
         for activation, router in itertools.product(sorted(ACTIVATIONS, reverse=True), routers):
@@ -213,9 +231,10 @@ class _Probe:
                 return None
         if settings(self.small, {}) != self.before or (True in skips and layer.members is None):
             return None
+        syncs = self.watcher.syncs or layer.members is not None
         if layer.router and ndim == 3 and self._takes_rows(layer):
             ndims.append(2)
-        return replace(layer, ndims=tuple(ndims), skips_unused=True in skips)
+        return replace(layer, ndims=tuple(ndims), skips_unused=True in skips, syncs=syncs)
 
     def _takes_rows(self, layer: ExpertLayer) -> bool:
         args = self._batch(layer, 12, 2, 2, False)
@@ -243,9 +262,9 @@ class _Probe:
 
 
 def _reference(layer: ExpertLayer, module: nn.Module, x: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
-    first, down = matrices(layer, module)
+    first, down, *rest = operands(layer, by_expert(layer, module), x.dtype)
     gate_up = torch.stack(first).view(len(down), -1, x.shape[1])
-    return reference(x, choices, weights, gate_up, torch.stack(down), layer.activation)
+    return reference(x, choices, weights, gate_up, torch.stack(down), *rest)
 
 
 def _listed(result: Any) -> list[Tensor]:

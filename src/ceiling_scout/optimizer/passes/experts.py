@@ -28,6 +28,7 @@ from ceiling_scout.optimizer.fx.ops import graph_op
 from ceiling_scout.optimizer.fx.replace import inserting_for
 from ceiling_scout.optimizer.passes._kernel_remedy import KernelRemedy
 from ceiling_scout.optimizer.patterns.router import TopK, match_top_k, match_weighting, part_taken
+from ceiling_scout.optimizer.runtime.cudagraph import DECODE_STEP
 
 MAX_PROBES = 12  # of one module: more mean an attribute that changes on every call
 
@@ -44,6 +45,7 @@ class Experts(KernelRemedy):
     def __init__(self, model: nn.Module) -> None:
         super().__init__(model)
         self._probes = Counter[nn.Module]()
+        self._replaces_a_loop = self._has_decoded = False
 
     @functools.cached_property
     def _holders(self) -> list[nn.Module]:
@@ -53,6 +55,7 @@ class Experts(KernelRemedy):
     def around_call(self) -> Iterator[None]:
         with _LOCK:
             swapped = list(self._swap_in())
+        self._has_decoded |= DECODE_STEP.get() is not None
         self.num_matches = max(self.num_matches, len(swapped))
         try:
             yield
@@ -76,6 +79,7 @@ class Experts(KernelRemedy):
                     verdicts[key] = match_experts(module)
                 if not (layer := verdicts[key]):
                     continue
+                self._replaces_a_loop |= layer.syncs
                 vars(module)["forward"] = MethodType(fused_forward(layer), module)
             _calls[module] += 1
             yield module
@@ -88,6 +92,10 @@ class Experts(KernelRemedy):
                 top_k = match_top_k(choices.all_input_nodes[0])
                 if top_k and _is_ours(top_k):
                     _replace(top_k)
+
+    def can_be_left_out(self) -> bool:
+        """Dynamo would go on using a loop's broken traces, and tracing a generation or compiling again is slow."""
+        return not (self._replaces_a_loop or self._has_decoded or self.before_a_compiler)
 
     def summary(self) -> str | None:
         return f"our grouped GEMMs run {self.num_matches} layers of experts" if self.num_matches else None

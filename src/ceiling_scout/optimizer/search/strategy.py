@@ -183,6 +183,7 @@ class Search:
         """Leave out each remedy in turn, the doubtful first. An idle one may then take its places."""
         done = {*known, *(name for name in self.recipe if known_remedies()[name].compiles)}
         done |= set(FOR_ANY_PROMPT) if self.trials.stream.short_steps and "static-cache" in self._active() else set()
+        done |= {each.name for each in (self._best.remedies if self._best else ()) if not each.can_be_left_out()}
         while waiting := [name for name in self._active() if name not in done]:
             name = min(
                 waiting,

@@ -38,7 +38,7 @@ def run(x: Tensor, choices: Tensor, weights: Tensor, gate_up: Stack, down: Stack
 
     def run_gate(config: Config) -> None:
         gate_gemv[(tokens * top_k, -(-inner // config.block_n))](
-            x, choices, weights, *gate_up[:2], hidden, gate_up.strides[0], inner, width, experts, top_k,
+            x, choices, weights, *gate_up[:2], gate_up.bias, hidden, gate_up.strides[0], inner, width, experts, top_k,
             gate_up.shape[1] > inner, activation, config.block_n, min(config.block_k, next_power_of_two(width)),
             num_warps=config.num_warps, **pdl,
         )  # fmt: skip

@@ -15,7 +15,7 @@ def _weights(Rows, k, is_row, K: tl.constexpr):
 
 @triton.jit
 def gate_gemv(
-    X, Choices, Weights, GateUp, Addresses, Hidden, expert_stride,
+    X, Choices, Weights, GateUp, Addresses, Bias, Hidden, expert_stride,
     N: tl.constexpr, K: tl.constexpr, EXPERTS: tl.constexpr, TOP_K: tl.constexpr, GATED: tl.constexpr,
     ACTIVATION: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, USE_PDL: tl.constexpr,
 ):  # fmt: skip
@@ -35,9 +35,14 @@ def gate_gemv(
         gate += _weights(Gates, k, is_row, K).to(tl.float32) * x
         if GATED:
             up += _weights(Ups, k, is_row, K).to(tl.float32) * x
-    hidden = activate(tl.sum(gate, 1), ACTIVATION, X.dtype.element_ty == tl.float32) * scale
+    gate, up = tl.sum(gate, 1), tl.sum(up, 1)
+    if Bias is not None:
+        Bias += expert * (PARTS * N) + n
+        gate += tl.load(Bias, is_row, 0).to(tl.float32)
+        up += tl.load(Bias + (PARTS - 1) * N, is_row, 0).to(tl.float32)
+    hidden = activate(gate, ACTIVATION, X.dtype.element_ty == tl.float32) * scale
     if GATED:
-        hidden *= tl.sum(up, 1)
+        hidden *= up
     tl.store(Hidden + pair * N + n, tl.where(is_expert, hidden, 0), n < N)
 
 

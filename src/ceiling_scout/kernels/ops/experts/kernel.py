@@ -22,14 +22,14 @@ def weight_of(
     """Where an expert's weight starts: in a stack, or with `Addresses` in an aligned tensor of its own."""
     if Addresses is None:
         Start = Weight + (expert.to(tl.int64) * stride + PART * PART_STRIDE)
-    else:  # the rounding only tells the compiler of the alignment
-        Start = (tl.load(Addresses + expert * PARTS + PART, mask, 0) // 16 * 16).to(Weight.dtype)
+    else:
+        Start = tl.multiple_of(tl.load(Addresses + expert * PARTS + PART, mask, 0).to(Weight.dtype), 16)
     return Start
 
 
 @triton.jit
 def grouped_gemm(
-    A, B, Addresses, Out, Preact, Tokens, Scales, Dots, TileExperts, Sizes, rows, expert_stride,
+    A, B, Addresses, Bias, Out, Preact, Tokens, Scales, Dots, TileExperts, Sizes, rows, expert_stride,
     KIND: tl.constexpr, N: tl.constexpr, K: tl.constexpr, N_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr,
     GATED: tl.constexpr, ACTIVATION: tl.constexpr, PRECISION: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr, USE_PDL: tl.constexpr,
@@ -77,6 +77,10 @@ def grouped_gemm(
             tl.store(Out + in_preact + N, grad_up, in_n)
         tl.store(Dots + tile_n.to(tl.int64) * rows + row, tl.sum(terms, 1))
     else:
+        if Bias is not None:
+            Bias += expert * (PARTS * N) + n[None, :]
+            acc += tl.load(Bias, in_n, 0).to(tl.float32)
+            up += tl.load(Bias + (PARTS - 1) * N, in_n, 0).to(tl.float32)
         if KIND == "gate":
             if Preact is not None:
                 tl.store(Preact + in_preact, acc, in_n)

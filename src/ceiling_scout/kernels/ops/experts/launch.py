@@ -104,9 +104,9 @@ class Portable:
             tiles_n = -(-n // config.block_n)
             dots = order.scales.new_empty((tiles_n, self.rows)) if kind == "gate_grad" else None
             grouped_gemm[(tiles * tiles_n,)](
-                a, *weight[:2], out, preact, order.tokens if by_token else None, order.scales, dots, order.tile_experts,
-                order.sizes, self.rows, weight.strides[0], kind, n, a.shape[1], *weight.strides[1:], gated,
-                self.activation, _precision(a), order.tile, config.block_n, config.block_k,
+                a, *weight[:2], weight.bias, out, preact, order.tokens if by_token else None, order.scales, dots,
+                order.tile_experts, order.sizes, self.rows, weight.strides[0], kind, n, a.shape[1], *weight.strides[1:],
+                gated, self.activation, _precision(a), order.tile, config.block_n, config.block_k,
                 num_warps=config.num_warps, num_stages=config.num_stages, **self.pdl,
             )  # fmt: skip
             return dots
@@ -121,7 +121,7 @@ class Hopper(Portable):
         return (
             tile == MAX_TILE
             and gate_up.shape[1] == 2 * inner
-            and all(each.addresses is None for each in (gate_up, down))
+            and all(each.addresses is None and each.bias is None for each in (gate_up, down))
             and all(each.is_contiguous() and is_tma_aligned(each) for each in (x, gate_up.base, down.base))
             and width % 128 == 0
             and inner % 64 == 0

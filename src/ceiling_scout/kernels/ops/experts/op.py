@@ -23,44 +23,64 @@ MAX_PAIRS = catalog.EXPERTS.max_rows
 
 
 def experts(
-    x: Tensor, choices: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, activation: Activation = "silu"
-) -> Tensor:
+    x: Tensor, choices: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, activation: Activation = "silu",
+    gate_up_bias: Tensor | None = None, down_bias: Tensor | None = None,
+) -> Tensor:  # fmt: skip
     """For each token, the sum over its `choices` of `weights` times that expert's MLP.
 
     `x` is (tokens, width); `choices` and `weights` are (tokens, k); `down` is (experts, width, inner). `gate_up` is
     (experts, 2 * inner, width) with the gate's rows first, or (experts, inner, width) for an MLP with no gate.
-    A choice that names no expert adds nothing.
+    A bias has a row for each expert. A choice that names no expert adds nothing.
     """
     _check(x, choices, weights, gate_up, down, activation)
+    for bias, weight in ((gate_up_bias, gate_up), (down_bias, down)):
+        if bias is not None and (bias.shape, bias.dtype, bias.device) != (weight.shape[:2], x.dtype, x.device):
+            raise ValueError(f"A bias must be {tuple(weight.shape[:2])}, with x's dtype and device.")
     if not can_launch(x, weights, gate_up, down):
-        return reference(x, choices, weights, gate_up, down, activation)
-    if needs_grad(x, weights, gate_up, down):
-        return _Experts.apply(x, choices, weights, gate_up, down, activation)
-    return _forward_op(x, choices, weights, gate_up, down, activation, False)[0]
+        return reference(x, choices, weights, gate_up, down, activation, gate_up_bias, down_bias)
+    if needs_grad(x, weights, gate_up, down, gate_up_bias):
+        y = _Experts.apply(x, choices, weights, gate_up, down, gate_up_bias, activation)
+    else:
+        y = _forward_op(x, choices, weights, gate_up, down, activation, False, gate_up_bias)[0]
+    return _with_down_bias(y, choices, weights, down_bias)
 
 
 def experts_apart(
-    x: Tensor, choices: Tensor, weights: Tensor, first: list[Tensor], down: list[Tensor], activation: Activation
-) -> Tensor:
+    x: Tensor, choices: Tensor, weights: Tensor, first: list[Tensor], down: list[Tensor], activation: Activation,
+    gate_up_bias: Tensor | None = None, down_bias: Tensor | None = None,
+) -> Tensor:  # fmt: skip
     """`experts` with no checks, on a tensor for each matrix: `first` has each expert's gate and up in turn.
 
     They are read where they lie, unless they need a cast to x's dtype or a backward pass.
     """
     matrices = (*first, *down)
-    if can_launch(x) and all(each.dtype == x.dtype for each in matrices) and not needs_grad(x, weights, *matrices):
-        return _apart_op(x, choices, weights, first, down, activation)
-    gate_up = torch.stack(first).view(len(down), -1, x.shape[1])
-    return experts(x, choices, weights, gate_up.to(x.dtype), torch.stack(down).to(x.dtype), activation)
+    trains = needs_grad(x, weights, gate_up_bias, *matrices)
+    if can_launch(x) and all(each.dtype == x.dtype for each in matrices) and not trains:
+        y = _apart_op(x, choices, weights, first, down, activation, gate_up_bias)
+        return _with_down_bias(y, choices, weights, down_bias)
+    stacks = torch.stack(first).view(len(down), -1, x.shape[1]).to(x.dtype), torch.stack(down).to(x.dtype)
+    return experts(x, choices, weights, *stacks, activation, gate_up_bias, down_bias)
 
 
-def reference(x: Tensor, choices: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, activation: str) -> Tensor:
+def reference(
+    x: Tensor, choices: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, activation: str,
+    gate_up_bias: Tensor | None = None, down_bias: Tensor | None = None,
+) -> Tensor:  # fmt: skip
     y = torch.zeros_like(x)
     for expert, (first, second) in enumerate(zip(gate_up.unbind(), down.unbind(), strict=True)):
         token, choice = torch.where(choices == expert)
-        gate, *up = F.linear(x[token], first).split(down.shape[2], 1)
+        biases = [None if each is None else each[expert] for each in (gate_up_bias, down_bias)]
+        gate, *up = F.linear(x[token], first, biases[0]).split(down.shape[2], 1)
         hidden = ACTIVATIONS[activation](gate) * up[0] if up else ACTIVATIONS[activation](gate)
-        y = y.index_add(0, token, (F.linear(hidden, second) * weights[token, choice, None]).to(y.dtype))
+        y = y.index_add(0, token, (F.linear(hidden, second, biases[1]) * weights[token, choice, None]).to(y.dtype))
     return y
+
+
+def _with_down_bias(y: Tensor, choices: Tensor, weights: Tensor, bias: Tensor | None) -> Tensor:
+    if bias is None:
+        return y
+    is_chosen = choices[..., None] == torch.arange(len(bias), device=y.device)
+    return torch.addmm(y, (is_chosen * weights[..., None]).sum(1).to(y.dtype), bias)
 
 
 _FORWARD_ROUTE, _BACKWARD_ROUTE = GluonRoute("experts", __file__), GluonRoute("experts_backward", __file__)
@@ -82,25 +102,28 @@ def _run_sorted(
 
 
 def _allocate_forward(
-    x: Tensor, choices: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, activation: str, save: bool
-) -> list[Tensor]:
+    x: Tensor, choices: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, activation: str, save: bool,
+    bias: Tensor | None,
+) -> list[Tensor]:  # fmt: skip
     rows = max_rows(choices.numel(), down.shape[0])
     saved = [x.new_empty((rows, gate_up.shape[1])), x.new_empty((rows, down.shape[2]))] if save else []
     return [x.new_empty(x.shape), *saved]
 
 
 def _launch_forward(
-    x: Tensor, choices: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, activation: str, save: bool
-) -> list[Tensor]:
+    x: Tensor, choices: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, activation: str, save: bool,
+    bias: Tensor | None,
+) -> list[Tensor]:  # fmt: skip
     if not len(x):
-        return _allocate_forward(x, choices, weights, gate_up, down, activation, save)
-    return _forward(x, choices, weights, stacked(gate_up), stacked(down), activation, save)
+        return _allocate_forward(x, choices, weights, gate_up, down, activation, save, bias)
+    return _forward(x, choices, weights, stacked(gate_up, bias), stacked(down), activation, save)
 
 
 def _launch_apart(
-    x: Tensor, choices: Tensor, weights: Tensor, first: list[Tensor], down: list[Tensor], activation: str
-) -> Tensor:
-    stacks = left_apart(first, len(down)), left_apart(down, len(down))
+    x: Tensor, choices: Tensor, weights: Tensor, first: list[Tensor], down: list[Tensor], activation: str,
+    bias: Tensor | None,
+) -> Tensor:  # fmt: skip
+    stacks = left_apart(first, len(down), bias), left_apart(down, len(down))
     return _forward(x, choices, weights, *stacks, activation, False)[0] if len(x) else x.new_empty(x.shape)
 
 
@@ -125,9 +148,8 @@ def _allocate_backward(
     grad: Tensor, x: Tensor, choices: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, preact: Tensor,
     hidden: Tensor | None, activation: str, wanted: Sequence[bool],
 ) -> list[Tensor]:  # fmt: skip
-    return [
-        each.new_empty(each.shape) for each, wants in zip((x, weights, gate_up, down), wanted, strict=True) if wants
-    ]
+    grads = (x, x.shape), (weights, weights.shape), (x, gate_up.shape), (x, down.shape), (x, gate_up.shape[:2])
+    return [like.new_empty(shape) for like, shape in itertools.compress(grads, wanted)]
 
 
 def _launch_backward(
@@ -138,30 +160,35 @@ def _launch_backward(
         empty = _allocate_backward(grad, x, choices, weights, gate_up, down, preact, hidden, activation, wanted)
         return [each.zero_() for each in empty]
     grad, x, choices, weights = (each.contiguous() for each in (grad, x, choices, weights))
-    for_x, for_weights, for_gate_up, for_down = wanted
+    for_x, for_weights, for_gate_up, _, for_bias = wanted
 
     def work(steps: Portable) -> list[Tensor]:
         grads, by_token = (grad, True) if hidden is None else steps.for_weight_grad(grad)
         of_down = [] if hidden is None else [steps.weight_grad(grads, by_token, hidden, False, len(down))]
-        if not (for_x or for_weights or for_gate_up):
+        if not (for_x or for_weights or for_gate_up or for_bias):
             return of_down
         grad_preact, dots = steps.gate_grad(grads, by_token, stacked(down.mT), preact)
         del grads
         found = [steps.sum_rows(steps.linear(grad_preact, stacked(gate_up.mT)), len(x))] if for_x else []
         found += [steps.sum_dots(dots, weights)] if for_weights else []
         found += [steps.weight_grad(grad_preact, False, *steps.for_weight_grad(x), len(down))] if for_gate_up else []
-        return found + of_down
+        found += of_down
+        if for_bias:  # the gradient of a weight whose input is always 1
+            ones = x.new_ones((len(preact), 16))
+            found.append(steps.weight_grad(grad_preact, False, ones, False, len(down))[..., 0].contiguous())
+        return found
 
     inputs = (x, choices, weights, stacked(gate_up), stacked(down))
-    return _run_sorted(_BACKWARD_ROUTE, inputs, activation, tuple(wanted), for_gate_up or for_down, work)
+    return _run_sorted(_BACKWARD_ROUTE, inputs, activation, tuple(wanted), any(wanted[2:]), work)
 
 
 _INPUTS = "Tensor x, Tensor choices, Tensor weights, Tensor gate_up, Tensor down"
 _forward_op = define_op(
-    f"experts({_INPUTS}, str activation, bool save) -> Tensor[]", _launch_forward, _allocate_forward
+    f"experts({_INPUTS}, str activation, bool save, Tensor? bias) -> Tensor[]", _launch_forward, _allocate_forward
 )
 _apart_op = define_op(
-    "experts_apart(Tensor x, Tensor choices, Tensor weights, Tensor[] first, Tensor[] down, str activation) -> Tensor",
+    "experts_apart(Tensor x, Tensor choices, Tensor weights, Tensor[] first, Tensor[] down, str activation, "
+    "Tensor? bias) -> Tensor",
     _launch_apart,
     lambda x, *_: x.new_empty(x.shape),
 )
@@ -176,23 +203,26 @@ _backward_op = define_op(
 class _Experts(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, choices: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, activation: str
-    ) -> Tensor:
-        y, preact, hidden = _forward_op(x, choices, weights, gate_up, down, activation, True)
-        ctx.save_for_backward(x, choices, weights, gate_up, down, preact, hidden if ctx.needs_input_grad[4] else None)
+        ctx: Any, x: Tensor, choices: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, bias: Tensor | None,
+        activation: str,
+    ) -> Tensor:  # fmt: skip
+        y, preact, hidden = _forward_op(x, choices, weights, gate_up, down, activation, True, bias)
+        hidden = hidden if ctx.needs_input_grad[4] else None
+        ctx.save_for_backward(x, choices, weights, gate_up, down, bias, preact, hidden)
         ctx.activation = activation
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        saved = ctx.saved_tensors
+        *inputs, preact, hidden = ctx.saved_tensors
         if torch.is_grad_enabled():  # for a second derivative. Views keep one input's gradient out of another's
-            inputs = [each.view_as(each) for each in saved[:5]]
+            x, choices, weights, gate_up, down, bias = inputs = [None if t is None else t.view_as(t) for t in inputs]
+            y = reference(x, choices, weights, gate_up, down, ctx.activation, bias)  # type: ignore[arg-type]
             leaves = list(itertools.compress(inputs, ctx.needs_input_grad))
-            found = iter(torch.autograd.grad(reference(*inputs, ctx.activation), leaves, grad, create_graph=True))  # type: ignore[call-arg]
+            found = iter(torch.autograd.grad(y, leaves, grad, create_graph=True))
         else:
-            wanted = [ctx.needs_input_grad[index] for index in (0, 2, 3, 4)]
-            found = iter(_backward_op(grad, *saved, ctx.activation, wanted))
+            wanted = [ctx.needs_input_grad[index] for index in (0, 2, 3, 4, 5)]
+            found = iter(_backward_op(grad, *inputs[:5], preact, hidden, ctx.activation, wanted))
         return tuple(next(found) if wants else None for wants in ctx.needs_input_grad)
 
 
