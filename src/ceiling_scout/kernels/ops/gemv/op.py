@@ -20,7 +20,7 @@ from ceiling_scout.kernels.runtime.device import can_launch, is_tma_aligned
 from ceiling_scout.kernels.runtime.library import define_op, needs_grad
 
 MAX_ROWS = catalog.GEMV.max_rows
-MAX_WEIGHTS = 3
+MAX_WEIGHTS = 4  # as a gated delta layer has on one input
 MAX_WIDTH = catalog.GEMV.max_width
 MAX_GEMV_ROWS = 2  # for weights that the tensor-core kernel does not take. Each row reads them again
 QUANTIZED_LINEARS: dict[str, Any] = {"int4": int4_linear, FP8_BLOCKS: fp8_linear}
