@@ -24,7 +24,7 @@ from ceiling_scout.utils.text import did_you_mean, printable, progress
 if TYPE_CHECKING:
     import torch
 
-_ALLOWABLE = ("tf32", "bf16", "fp8", "int4", "padding")
+_ALLOWABLE = ("tf32", "bf16", "fp8", "int4", "padding", "memory")
 
 
 class Report(records.Report):

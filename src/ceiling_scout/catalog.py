@@ -122,6 +122,7 @@ FP32_MATMUL = Pattern("fp32-matmul", "fp32-matmul", "tf32", None, ("float32",))
 SPARSE_WEIGHT = Pattern("sparse-weight", "sparse-weights", "sparse-weights", "bsr_matmul", HALVES, aligned=_BOTH)
 UNFUSED_OPTIMIZER = Pattern("unfused-optimizer", "unfused-optimizer", "fused-optimizer")
 LAUNCH_BOUND = Pattern("launch-bound", "launch-bound", "cuda-graph")
+CHECKPOINT = Pattern("checkpoint", None, "keep-activations")
 PADDING = Pattern("padding", "padding", "unpad")
 DECODE_LOOP = Pattern("decode-loop", "launch-bound", "static-cache")
 # With more rows the multiplies outlast the read of the weights, and tensor cores win.

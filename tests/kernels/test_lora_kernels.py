@@ -95,7 +95,9 @@ def test_masks_have_their_rate_and_are_independent():
 def test_the_mlp_keeps_no_product():
     layers = Layers([(136, 40), (136, 40), (48, 136)], 8, activation="silu")
     y = layers.ours(random(5, 40, dtype=HALF), *(each.requires_grad_() for each in layers.adapters))
-    assert [each.shape for each in y.grad_fn.saved_tensors if each is not None].count((5, 136)) == 2
+    assert [each.shape for each in y.grad_fn.next_functions[0][0].saved_tensors if each is not None].count(
+        (5, 136)
+    ) == 2
 
 
 def test_compiles_for_hopper_with_no_spills():

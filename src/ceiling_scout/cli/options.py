@@ -42,7 +42,8 @@ AllowOption = Annotated[
     list[str] | None,
     typer.Option(
         metavar="WHAT",
-        help="Accept lower precision (tf32, bf16, fp8, int4), or zeros at padded positions (padding). Repeatable.",
+        help="Accept lower precision (tf32, bf16, fp8, int4), zeros at padded positions (padding), "
+        "or no gradient checkpointing (memory). Repeatable.",
     ),
 ]
 VerboseFlag = Annotated[bool, typer.Option("--verbose", help="List every remedy that the search dropped.")]

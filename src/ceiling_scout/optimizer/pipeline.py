@@ -11,6 +11,7 @@ from ceiling_scout.optimizer.remedy import Remedy
 from ceiling_scout.utils.errors import MissingSymbol
 
 PIPELINE = [
+    "keep-activations",
     "unpad",
     "no-needless-mask",
     "tf32",

@@ -23,9 +23,10 @@ class Remedy:
     compiles: ClassVar[bool] = False  # generates its own code for whatever the others leave; slow, so tried last
     saves_memory: ClassVar[bool] = False  # so it stays unless the step is faster without it
     holds_memory: ClassVar[bool] = False  # between steps, so it must gain more than it raises the peak
-    enters_checkpoints: ClassVar[bool] = False  # it draws no random numbers, and adds no input or output to a graph
+    enters_checkpoints: ClassVar[bool] = False  # it adds no input or output to a graph, and draws only by torch's ops
     redraws: ClassVar[bool] = False  # draws other random numbers than eager, so a recomputation needs it too
     precision: ClassVar[str | None] = None  # the name in `allow` without which it is not used
+    price: ClassVar[str] = "it lowers precision"  # why it must be allowed
     tolerance: ClassVar[float] = 0.0  # the relative error that allowing it accepts
     advertised: ClassVar[bool] = False  # when it is not allowed, the plan says what it would gain
 

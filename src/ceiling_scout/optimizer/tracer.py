@@ -16,7 +16,7 @@ from ceiling_scout.compat.dynamo import CompileError, compile_with, forget_trace
 from ceiling_scout.optimizer.backend import Rewriter
 from ceiling_scout.optimizer.fx.checkpoints import with_real_checkpoints
 from ceiling_scout.optimizer.fx.nodes import copy_of
-from ceiling_scout.optimizer.hf.input_gradients import tracing_through_input_gradients
+from ceiling_scout.optimizer.hf.input_gradients import NonReentrant, tracing_through_input_gradients
 from ceiling_scout.optimizer.hf.loss import tracing_through_default_loss
 from ceiling_scout.optimizer.patterns.whole_calls import keeping_calls_whole
 from ceiling_scout.optimizer.remedy import Runnable
@@ -36,6 +36,7 @@ class Tracer:
         self.graphs: list[GraphModule] = []
         self._traces = Counter[CodeType]()
         self._misses = self._refusals = 0
+        self._non_reentrant = NonReentrant()
 
     def __call__(self, rewriter: Rewriter, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         request = REQUEST.get() or Request()
@@ -44,7 +45,8 @@ class Tracer:
         try:
             if not request.is_traced:
                 return self._forward(*args, **kwargs)
-            result = self._entry(request)(*args, **kwargs)
+            with self._non_reentrant:
+                result = self._entry(request)(*args, **kwargs)
         except CompileError as error:
             if request.stand_ins and rewriter.runs == runs:
                 raise NotOneGraph from error
@@ -93,6 +95,7 @@ class Tracer:
             yield False
             return
         before = len(self.graphs)
+        self._non_reentrant.find_in(rewriter.model)
         tokens = [] if DECODE_STEP.get() else list(_integer_tensors(list(frame.f_locals.values())))
         with (
             symbolic_sizes([(each, range(each.ndim)) for each in tokens]),

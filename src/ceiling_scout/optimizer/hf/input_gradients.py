@@ -1,17 +1,43 @@
 """With checkpointing, transformers hooks the embeddings to make their output require a gradient.
 
 If they are frozen, as under LoRA, that ends the trace before the first layer, and parts the layers from the loss. Only
-the reentrant kind of checkpoint needs it, so with the other kind the trace skips that hook.
+the reentrant kind of checkpoint needs it, so calls under a plan take the other kind, and the trace skips that hook.
 """
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 
 from ceiling_scout.compat.dynamo import skipping_calls_to
 from ceiling_scout.compat.modules import hook_tables
 from ceiling_scout.compat.transformers import checkpoint_options, is_input_gradient_hook
+
+
+class NonReentrant:
+    """Within the block, the reentrant checkpoints that it has found are of the other kind."""
+
+    def __init__(self) -> None:
+        self._found: dict[int, dict[str, Any]] = {}  # their options, by id
+        self._depth = 0
+
+    def __enter__(self) -> None:
+        self._depth += 1
+        self._set(False)
+
+    def __exit__(self, *_: object) -> None:
+        self._depth -= 1
+        self._set(not self._depth)
+
+    def find_in(self, model: torch.nn.Module) -> None:
+        for options in map(checkpoint_options, model.modules() if self._depth else ()):
+            if options.get("use_reentrant"):
+                self._found[id(options)], options["use_reentrant"] = options, False
+
+    def _set(self, is_reentrant: bool) -> None:
+        for options in self._found.values():
+            options["use_reentrant"] = is_reentrant
 
 
 @contextmanager

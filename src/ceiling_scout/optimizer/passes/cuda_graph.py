@@ -11,11 +11,13 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule
+from torch.utils.checkpoint import noop_context_fn
 
+from ceiling_scout.compat.fx import checkpoint_context_fn
 from ceiling_scout.compat.torch import FOR_CUDA_GRAPHS, current_graph_task_id, require_symbols
 from ceiling_scout.optimizer.fx.checkpoints import checkpoints_in
 from ceiling_scout.optimizer.fx.dataflow import is_random, written_inputs
-from ceiling_scout.optimizer.fx.nodes import example, stored_tensor
+from ceiling_scout.optimizer.fx.nodes import example, is_our_op, is_registered_op, stored_tensor
 from ceiling_scout.optimizer.remedy import Remedy, Runnable, model_device
 from ceiling_scout.optimizer.runtime.cudagraph import (
     DECODE_STEP,
@@ -61,6 +63,11 @@ class CudaGraph(Remedy):
         is_bucketed = bool(graph.meta.get("bucketed"))
         if not _can_capture(graph, fixed, model_device(self.model)):
             return run
+        getters = (node.all_input_nodes[0] for node in checkpoints_in(graph))
+        for body in (getattr(graph, str(getter.target)) for getter in getters if is_random(getter)):
+            if self.before_a_compiler or not _can_keep_draws(body):
+                return run  # it would rewind the random state, which a capture forbids
+            body.meta["keeps_draws"] = True
         if self.options.get("buckets_only") and not is_bucketed and _has_symbolic_sizes(graph):
             return run
         self._runners.append(GraphRunner(run, fixed, is_bucketed, self.notices))
@@ -85,9 +92,15 @@ def _can_capture(graph: GraphModule, fixed: list[bool], device: torch.device) ->
         and all(tensor.device == device for tensor in tensors)
         and all(fixed[index] for index in written_inputs(graph))  # a write to any other would hit our copy
         and not any("c10d" in str(node.target) for node in nodes)
-        # They would rewind the random state, which a capture forbids.
-        and not any(is_random(node.all_input_nodes[0]) for node in checkpoints)
     )
+
+
+def _can_keep_draws(body: GraphModule) -> bool:
+    """Other libraries' ops may draw unseen, and so may a nested graph."""
+    nodes = body.graph.nodes
+    is_foreign = (is_registered_op(node) and not is_our_op(node) and is_random(node) for node in nodes)
+    has_nested = any(node.op == "get_attr" and is_random(node) for node in nodes)
+    return not (any(is_foreign) or has_nested) and checkpoint_context_fn(body) is noop_context_fn
 
 
 def _has_symbolic_sizes(graph: GraphModule) -> bool:

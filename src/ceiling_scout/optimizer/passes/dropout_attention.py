@@ -27,6 +27,7 @@ def dropout_attention(q: Tensor, k: Tensor, v: Tensor, dropout: float, causal: b
 class DropoutAttention(KernelRemedy):
     name = "dropout-attention"
     redraws = True
+    enters_checkpoints = True
 
     @fx.adds_no_guards
     def rewrite(self, graph: GraphModule) -> None:

@@ -15,9 +15,10 @@ from torch.fx import GraphModule
 
 from ceiling_scout.catalog import DOUBTFUL
 from ceiling_scout.hardware.timer import Timing, gpu_in_use
+from ceiling_scout.optimizer.fx.checkpoints import checkpoints_in
 from ceiling_scout.optimizer.install import RemediedForward
 from ceiling_scout.optimizer.pipeline import known_remedies, make_remedies
-from ceiling_scout.optimizer.remedy import Runnable
+from ceiling_scout.optimizer.remedy import Remedy, Runnable
 from ceiling_scout.optimizer.search.compile_timeout import CompileTimeout, compiling_until
 from ceiling_scout.optimizer.search.prospect import prospect_of
 from ceiling_scout.optimizer.search.trials import FIRST_ROUNDS, Around, Trials, is_faster, leads
@@ -86,7 +87,7 @@ class Search:
         remedies = make_remedies(known_remedies(), self.model, self.optimizer)
         self.reasons = {remedy.name: reason for remedy in remedies if (reason := remedy.unsupported_reason())}
         barred = [r for r in remedies if r.name not in self.reasons and r.precision not in (None, *self.allowed)]
-        self.reasons |= {r.name: f"it lowers precision, so it needs allow={r.precision!r}" for r in barred}
+        self.reasons |= {r.name: f"{r.price}, so it needs allow={r.precision!r}" for r in barred}
         usable = [remedy for remedy in remedies if remedy.name not in self.reasons]
         short_steps = self.trials.stream.short_steps
         eager_bytes = self.trials.on(short_steps or self.trials.stream.steps).peak_bytes(self._eager)
@@ -98,9 +99,7 @@ class Search:
             self.progress.begin("Timing each remedy")
             not_worth_it = self._weigh_compiling()
             self._prune(spare_s=self._spare_s() + (0 if not_worth_it else self._cost_s[True]))
-            for name in (
-                remedy.name for remedy in barred if remedy.advertised and not self.trials.checkers[0].autocast
-            ):
+            for name in (remedy.name for remedy in barred if remedy.advertised and self._could_gain(remedy)):
                 self._advertise(name)
             self.progress.begin("Trying a compiler on top")
             for name in (remedy.name for remedy in usable if remedy.compiles):
@@ -241,6 +240,11 @@ class Search:
             cause = f"it raises peak memory by {growth - 1:.0%}" if helps else "no clear gain"
             self.reasons[name] = f"{cause}: {times}"
         return True
+
+    def _could_gain(self, remedy: Remedy) -> bool:
+        if remedy.precision == "memory":
+            return any(map(checkpoints_in, self._tracer.graphs))
+        return not self.trials.checkers[0].autocast
 
     def _advertise(self, name: str) -> None:
         try:

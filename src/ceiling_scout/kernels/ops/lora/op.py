@@ -51,7 +51,9 @@ def adapted_mlp(
     ups: Sequence[Tensor], scales: Sequence[float], dropout: Dropout, activation: str,
 ) -> Tensor:  # fmt: skip
     """`third(activation(first(x)) * second(x))`, of three layers as in `adapted_linear`."""
-    return _Mlp.apply(x, *_frozen(x, weights, biases), _scaled(scales, dropout), activation, *dropout, *downs, *ups)
+    (weights, present), scales = _frozen(x, weights, biases), _scaled(scales, dropout)
+    stand_in, hidden, narrow = _Mlp.apply(x, weights, present, scales, activation, *dropout, *downs, *ups)
+    return _LastLayer.apply(stand_in, hidden, weights[2], present[2:], narrow, ups[2].detach(), scales[2])
 
 
 def dropped(x: Tensor, dropout: Dropout) -> Tensor:
@@ -129,8 +131,8 @@ def _launch_linear_backward(
 
 
 def _allocate_mlp(x: Tensor, weights: list[Tensor], biases: list[Tensor], downs: list[Tensor], *_: Any) -> list[Tensor]:
-    """As for three layers, but the first two results lack their adapters' updates."""
-    return _allocate_linear(x, weights, biases, downs)
+    """As for the first two layers, whose results lack their adapters' updates here; then the gate's product."""
+    return _allocate_linear(x, [*weights[:2], weights[0]], biases, downs)
 
 
 def _gate(
@@ -145,13 +147,24 @@ def _launch_mlp(
     activation: str, *dropout: Any,
 ) -> list[Tensor]:  # fmt: skip
     (x,), biases, downs, ups = _dense([x], biases, downs, ups)
-    narrow, y = _narrow_like(x, downs), x.new_empty((len(x), len(weights[2])))
+    narrow = _narrow_like(x, downs)
     launch.down(x, downs[:2], Dropout(*dropout), narrow[:2])
     factors = [F.linear(x, weights[index], biases[index] if biases else None) for index in (0, 1)]
     hidden = _gate(factors, narrow, downs, ups, scales, activation, Dropout(*dropout)).forward(narrow[2])
-    launch.up(narrow[2:], ups[2:], scales[2:], biases[2:], [y])
-    _add_products(y, [hidden], [weights[2].T])
-    return [narrow, *factors, y]
+    return [narrow, *factors, hidden]
+
+
+def _allocate_last(hidden: Tensor, weight: Tensor, *_: Any) -> Tensor:
+    return hidden.new_empty((hidden.shape[0], weight.shape[0]))
+
+
+def _launch_last(
+    hidden: Tensor, weight: Tensor, biases: list[Tensor], narrow: Tensor, up: Tensor, scale: float
+) -> Tensor:
+    y = _allocate_last(hidden, weight)
+    launch.up(narrow[2:], [up.contiguous()], [scale], *_dense(biases), [y])
+    _add_products(y, [hidden], [weight.T])
+    return y
 
 
 def _allocate_mlp_backward(
@@ -209,6 +222,11 @@ _mlp_op = define_op(
     _without_autocast(_launch_mlp),
     _allocate_mlp,
 )
+_last_op = define_op(
+    "lora_gated_last(Tensor hidden, Tensor weight, Tensor[] biases, Tensor narrow, Tensor up, float scale) -> Tensor",
+    _launch_last,
+    _allocate_last,
+)
 _mlp_backward_op = define_op(
     "lora_gated_backward(Tensor x, bool for_x, Tensor grad, Tensor[] factors, Tensor narrow, Tensor[] weights,"
     f" {_ADAPTERS}, str activation, {_DROPOUT}) -> Tensor[]",
@@ -249,21 +267,37 @@ class _Linear(torch.autograd.Function):
         return grad_x if for_x else None, *[None] * 6, *grad_downs.unbind(), *grad_ups
 
 
+class _LastLayer(torch.autograd.Function):
+    """It saves nothing, and `_Mlp` differentiates it. So a checkpoint's recomputation ends before this GEMM."""
+
+    @staticmethod
+    def forward(ctx: Any, stand_in: Tensor, *operands: Any) -> Tensor:
+        return _last_op(*operands)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return grad, *[None] * 6
+
+
 class _Mlp(torch.autograd.Function):
+    """Gives a stand-in with no values for the result, and what `_LastLayer` makes that from."""
+
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, weights: list[Tensor], biases: list[Tensor], scales: list[float], activation: str,
         seed: Tensor | None, stream: int, rate: float, *adapters: Tensor,
-    ) -> Tensor:  # fmt: skip
-        narrow, *factors, y = _mlp_op(
+    ) -> tuple[Tensor, ...]:  # fmt: skip
+        narrow, *factors, hidden = _mlp_op(
             x, weights, biases, *_in_parts(adapters, 3), scales, activation, seed, stream, rate
         )
         ctx.save_for_backward(x, narrow, seed, *factors, *weights, *adapters)
         ctx.options, ctx.dropout = (scales, activation), (stream, rate)
-        return y
+        ctx.mark_non_differentiable(hidden, narrow)
+        ctx.set_materialize_grads(False)
+        return _allocate_last(hidden, weights[2]), hidden, narrow
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor, *_: None) -> tuple[Tensor | None, ...]:
         refuse_second_derivative("lora")
         (x, narrow, seed, gate, value, *layers), for_x = ctx.saved_tensors, ctx.needs_input_grad[0]
         grad_x, grad_downs, *grad_ups, grad_last_down = _mlp_backward_op(

@@ -1,0 +1,90 @@
+"""Gradient checkpointing keeps the remedies. With no GPU, CUDA graphs are imitated."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from imitated_graphs import imitate_graphs
+from kernel_checks import DEVICE
+from small_models import decoder, padding_mask, remedied, tokens
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from ceiling_scout.compat.transformers import checkpoint_options
+from ceiling_scout.kernels.ops.lora import op
+from ceiling_scout.optimizer.fx import checkpoints
+from ceiling_scout.optimizer.runtime import cudagraph
+
+REMEDIES = ["unpad", "lora", "fused-norm", "rotary", "cuda-graph", "fused-loss"]
+
+
+def fine_tuned(reentrant):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(r=8, target_modules="all-linear", task_type="CAUSAL_LM", init_lora_weights=False)
+    model = peft.get_peft_model(decoder(dtype=torch.float16, num_hidden_layers=1), config).train()
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    return model
+
+
+def gradients(run, model, ids):
+    mask = padding_mask(*ids.shape)
+    with torch.autocast(DEVICE, torch.float16):
+        loss = run(input_ids=ids, attention_mask=mask, labels=ids.masked_fill(mask == 0, -100)).loss
+    model.zero_grad()
+    (loss * 256).backward()
+    return torch.cat([weight.grad.flatten() for weight in model.parameters() if weight.requires_grad])
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_lora_keeps_every_remedy(reentrant, monkeypatch):
+    imitate_graphs(monkeypatch)
+    model, last_layers, last_layer = fine_tuned(reentrant), [], op._last_op
+    monkeypatch.setattr(op, "_last_op", lambda *args: last_layers.append(None) or last_layer(*args))
+    forward, _ = remedied(model, REMEDIES)
+    for step in range(4):
+        ids, last_layers[:] = tokens(2, 12), []
+        found, expected = (gradients(run, model, ids) for run in (model, forward.original))
+        assert (found - expected).norm() < 0.02 * expected.norm()
+        assert step == 0 or len(last_layers) <= 1  # it is not recomputed
+    assert all(remedy.summary() for remedy in forward.remedies) and not forward.notices.reasons
+    assert "last layer" in forward.remedies[-1].summary() and len(forward.tracer.graphs) == 1
+    assert {options["use_reentrant"] for options in map(checkpoint_options, model.modules()) if options} == {reentrant}
+
+
+def test_activations_are_kept_only_if_that_is_allowed():
+    model, ids, codes = fine_tuned(reentrant=False), tokens(2, 12), []
+    forward, _ = remedied(model, ["keep-activations", "unpad", "lora"])
+    forward.remedies[-1].build = lambda run, graph, _: codes.append(graph.code) or run
+    found, expected = (gradients(run, model, ids) for run in (model, forward.original))
+    assert (found - expected).norm() < 0.02 * expected.norm()
+    assert all(remedy.summary() for remedy in forward.remedies) and "checkpoint" not in "".join(codes)
+    assert forward.remedies[0].precision == "memory"
+
+
+DRAWS = {
+    "dropout": lambda x: F.dropout(x, 0.5),
+    "fused dropout": lambda x: torch.native_dropout(x, 0.5, True)[0],
+    "stochastic depth": lambda x: x * x.new_empty(len(x), 1).bernoulli_(0.5).div_(0.5),
+    "noise that is written to": lambda x: x * torch.rand_like(x).add_(0.5).floor_(),
+}
+
+
+@pytest.mark.parametrize("draw", DRAWS.values(), ids=DRAWS)
+def test_a_captured_checkpoint_repeats_its_draws(draw, monkeypatch):
+    class Checkpointed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gain = nn.Parameter(torch.rand(64, 32, device=DEVICE) + 1)
+
+        def forward(self, x):
+            return checkpoint(lambda x: draw(x * self.gain) * self.gain, x, use_reentrant=False)
+
+    imitate_graphs(monkeypatch)
+    if DEVICE == "cpu":
+        monkeypatch.setattr(checkpoints, "_is_capturing", cudagraph._IS_CAPTURING.get)
+    model, masks = Checkpointed(), set()
+    forward, _ = remedied(model, ["cuda-graph"])
+    for _ in range(6):
+        y = model(torch.rand(64, 32, device=DEVICE) + 1)
+        torch.testing.assert_close(torch.autograd.grad(y.sum(), model.gain)[0], 2 * y / model.gain)
+        masks.add(str((y == 0).tolist()))
+    assert forward.remedies[0].summary() and not forward.notices.reasons and len(masks) == 6
