@@ -19,6 +19,7 @@ SCALE_AND_SHIFT_FLOPS = 2
 @FORMULAS.of("rms_norm _fused_rms_norm", "x _ weight", rms=True)
 @FORMULAS.of("_weight_norm _weight_norm_interface", "x weight", rms=True)
 @FORMULAS.of("ceiling_scout::group_norm", "x _ weight bias")
+@FORMULAS.of("ceiling_scout::branch_norm", "x residual weight bias _ rms", keep_sum=True)
 @FORMULAS.of("ceiling_scout::norm_", "x residual weight bias _ rms")
 @FORMULAS.of("ceiling_scout::norm", "x residual weight bias _ rms _ keep_sum")
 def norm_cost(
@@ -54,6 +55,7 @@ def _channel_statistics(x: Tensor, grad: Arg = None) -> Cost:
 @FORMULAS.of("native_layer_norm_backward", "grad x _ _ _ weight bias mask")
 @FORMULAS.of("_fused_rms_norm_backward", "grad x _ _ weight mask", rms=True)
 @FORMULAS.of("_weight_norm_interface_backward", "grad x weight", rms=True)
+@FORMULAS.of("ceiling_scout::branch_norm_backward", "grad grad_sum x weight")
 @FORMULAS.of("ceiling_scout::norm_backward", "grad grad_sum x weight bias")
 def _norm_backward(
     grad: Tensor,

@@ -15,6 +15,7 @@ from torch.fx import GraphModule, Node
 
 from ceiling_scout import catalog
 from ceiling_scout.compat.torch import is_fake
+from ceiling_scout.kernels.common.column_sums import bias_gradient
 from ceiling_scout.kernels.common.linear_operands import weight_gradient
 from ceiling_scout.kernels.runtime.library import needs_grad
 from ceiling_scout.optimizer.fx import nodes as fx
@@ -82,7 +83,7 @@ class _MergedLinear(torch.autograd.Function):
                 if wanted[index]:
                     of_parameters[index] = weight_gradient(rows, x, ctx.dtypes[index])
             if len(wanted) > len(weights) and wanted[len(weights) + index]:
-                of_parameters[len(weights) + index] = rows.sum(0, dtype=ctx.dtypes[len(weights) + index])
+                of_parameters[len(weights) + index] = bias_gradient(rows, ctx.dtypes[len(weights) + index])
         return None, None if grad_x is None else grad_x.view(shape), *of_parameters
 
 

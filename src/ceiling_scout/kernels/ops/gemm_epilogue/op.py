@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ceiling_scout.compat import torch as private
+from ceiling_scout.kernels.common import column_sums
 from ceiling_scout.kernels.common.activations import ACTIVATIONS, Activation, check_activation
 from ceiling_scout.kernels.common.linear_operands import weight_gradient
 from ceiling_scout.kernels.ops.gated_act.op import reference as gated_act_reference
@@ -163,10 +164,15 @@ class _LinearAct(torch.autograd.Function):
         refuse_second_derivative("linear_act")
         x, weight, *preact = ctx.saved_tensors
         needs_x, needs_weight, needs_bias, needs_residual, *_ = ctx.needs_input_grad
-        grad_preact = _through_activation(grad, preact[0], ctx.activation) if preact else grad
+        if preact and needs_bias and column_sums.takes(grad):
+            grad_bias, grad_preact = column_sums.gradient_op(grad, preact[0], ctx.activation, grad.dtype)
+        else:
+            grad_preact = _through_activation(grad, preact[0], ctx.activation) if preact else grad
+            grad_bias = column_sums.bias_gradient(grad_preact, grad.dtype) if needs_bias else None
         return (
             grad_preact @ weight if needs_x else None,
-            *_layer_gradients(grad_preact, x, ctx.dtype, needs_weight, needs_bias),
+            weight_gradient(grad_preact, x, ctx.dtype) if needs_weight else None,
+            grad_bias,
             grad if needs_residual else None,
             None,
             None,
@@ -221,7 +227,9 @@ def _through_activation(grad: Tensor, preact: Tensor, activation: str) -> Tensor
 def _layer_gradients(
     grad: Tensor, x: Tensor, dtype: torch.dtype, of_weight: bool, of_bias: bool
 ) -> tuple[Tensor | None, Tensor | None]:
-    return weight_gradient(grad, x, dtype) if of_weight else None, _rows(grad).sum(0) if of_bias else None
+    return weight_gradient(grad, x, dtype) if of_weight else None, column_sums.bias_gradient(
+        grad, grad.dtype
+    ) if of_bias else None
 
 
 def _rows(tensor: Tensor) -> Tensor:

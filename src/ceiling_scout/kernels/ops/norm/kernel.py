@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from ceiling_scout.kernels.common.activations_kernel import activate, activate_grad
+from ceiling_scout.kernels.common.column_sums_kernel import sum_columns
 
 
 @triton.jit
@@ -25,6 +26,7 @@ def _affine(values, Weight, Bias, column, in_row):
 def norm_forward(
     X, Residual, Weight, Bias, Y, Sum, Stats, x_stride, residual_stride, rows, eps,
     WIDTH: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_M: tl.constexpr, RMS: tl.constexpr, ACTIVATION: tl.constexpr,
+    Copy=None,
 ):  # fmt: skip
     PRECISE: tl.constexpr = Y.dtype.element_ty == tl.float32
     # Last rows first: those are what the kernel before us left in L2, and the next one starts at the first.
@@ -53,6 +55,8 @@ def norm_forward(
         tl.store(Stats + 2 * row, rstd, row < rows)
     y = activate(_affine(x * rstd, Weight, Bias, column, in_row), ACTIVATION, PRECISE)
     tl.store(Y + row * WIDTH + column, y, mask)
+    if Copy is not None:
+        tl.store(Copy + row * WIDTH + column, y, mask)
 
 
 @triton.jit
@@ -87,22 +91,30 @@ def norm_backward(
     GradY, GradSum, X, Weight, Bias, Stats, GradX, WeightPartials, BiasPartials,
     grad_y_stride, grad_sum_stride, x_stride, rows,
     WIDTH: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_M: tl.constexpr, RMS: tl.constexpr, ACTIVATION: tl.constexpr,
-    STAGES: tl.constexpr,
+    STAGES: tl.constexpr, GradCopy=None, Kept=None, GradBranch=None, BranchPartials=None, GAIN: tl.constexpr = 1.0,
 ):  # fmt: skip
-    """Persistent: each program leaves its share of the weight and bias gradients as one row of partials."""
+    """Persistent: each program leaves its share of the weight and bias gradients as one row of partials.
+
+    The optional arguments are those of `branch.py`.
+    """
     PRECISE: tl.constexpr = GradX.dtype.element_ty == tl.float32
     column = tl.arange(0, BLOCK_N)[None, :]
     in_row = column < WIDTH
     grad_weight = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     grad_bias = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
+    grad_branch_bias = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for tile in tl.range(tl.program_id(0), tl.cdiv(rows, BLOCK_M), tl.num_programs(0), num_stages=STAGES):
         row = tl.cast(tile, tl.int64) * BLOCK_M + tl.arange(0, BLOCK_M)[:, None]
         mask = in_row & (row < rows)
         if GradSum is not None:
             grad_sum = tl.load(GradSum + row * grad_sum_stride + column, mask, 0)
+        if Kept is not None:
+            is_kept = tl.load(Kept + row * WIDTH + column, mask, 0)
         x, grad, rstd = _normalized_and_gradient(
             GradY, X, Weight, Bias, Stats, grad_y_stride, x_stride, row, rows, column, in_row, RMS, ACTIVATION, PRECISE
         )
+        if GradCopy is not None:
+            grad += tl.load(GradCopy + row * WIDTH + column, mask, 0).to(tl.float32)
         if WeightPartials is not None:
             grad_weight += grad * x
         if BiasPartials is not None:
@@ -115,7 +127,14 @@ def norm_backward(
         if GradSum is not None:
             grad_x += grad_sum.to(tl.float32)
         tl.store(GradX + row * WIDTH + column, grad_x, mask)
+        if Kept is not None:
+            grad_x *= tl.where(is_kept, GAIN, 0.0)
+        if GradBranch is not None:
+            tl.store(GradBranch + row * WIDTH + column, grad_x, mask)
+        if BranchPartials is not None:
+            grad_branch_bias += grad_x
     _store_partials(WeightPartials, BiasPartials, grad_weight, grad_bias, column, in_row, WIDTH)
+    _store_partials(None, BranchPartials, grad_weight, grad_branch_bias, column, in_row, WIDTH)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -151,14 +170,6 @@ def sum_partials(
     PARTS: tl.constexpr,
 ):
     if WeightPartials is not None:
-        _sum_columns(WeightPartials, GradWeight, parts, WIDTH, BLOCK_N, PARTS)
+        sum_columns(WeightPartials, GradWeight, parts, WIDTH, BLOCK_N, PARTS)
     if BiasPartials is not None:
-        _sum_columns(BiasPartials, GradBias, parts, WIDTH, BLOCK_N, PARTS)
-
-
-@triton.jit
-def _sum_columns(Partials, Total, parts, WIDTH: tl.constexpr, BLOCK_N: tl.constexpr, PARTS: tl.constexpr):
-    column = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N)
-    part = tl.arange(0, PARTS)[:, None]
-    values = tl.load(Partials + part * WIDTH + column[None, :], (part < parts) & (column[None, :] < WIDTH), 0)
-    tl.store(Total + column, tl.sum(values, axis=0), column < WIDTH)
+        sum_columns(BiasPartials, GradBias, parts, WIDTH, BLOCK_N, PARTS)

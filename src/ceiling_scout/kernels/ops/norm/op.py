@@ -130,7 +130,7 @@ def _backward_configs(block: int, value_bytes: int, has_activation: bool, use_gl
 
 
 _FORWARD = Autotuner("norm_forward", _forward_configs, __file__)
-_BACKWARD = Autotuner("norm_backward", _backward_configs, __file__)
+BACKWARD = Autotuner("norm_backward", _backward_configs, __file__)
 _BACKWARD_ROUTE = GluonRoute("norm_backward", __file__)
 
 
@@ -152,7 +152,7 @@ def _launch_forward(
 ) -> list[Tensor]:  # fmt: skip
     results = _allocate_forward(x, residual, weight, bias, eps, rms, activation, keep_sum, dtype, keep_stats)
     targets = (results[0], results[1] if keep_sum else None, results[-1] if keep_stats else None)
-    _forward_into(targets, x, residual, weight, bias, eps, rms, activation)
+    forward_into(targets, x, residual, weight, bias, eps, rms, activation)
     return results
 
 
@@ -162,7 +162,7 @@ def _launch_in_place(
     # Tuning launches many times, so it needs its input whole.
     can_overwrite = x.is_contiguous() and _FORWARD.has_chosen(x.device, _forward_key(x, residual))
     y = x if can_overwrite else x.new_empty(x.shape)
-    _forward_into((y, None, None), x, residual, weight, bias, eps, rms, activation)
+    forward_into((y, None, None), x, residual, weight, bias, eps, rms, activation)
     if y is not x:
         x.copy_(y)
 
@@ -171,9 +171,9 @@ def _forward_key(x: Tensor, residual: Tensor | None) -> tuple[int, int]:
     return next_power_of_two(x.shape[-1]), _value_bytes(x, residual)
 
 
-def _forward_into(
+def forward_into(
     targets: tuple[Tensor, Tensor | None, Tensor | None], x: Tensor, residual: Tensor | None, weight: Tensor | None,
-    bias: Tensor | None, eps: float, rms: bool, activation: str,
+    bias: Tensor | None, eps: float, rms: bool, activation: str, copy: Tensor | None = None,
 ) -> None:  # fmt: skip
     from ceiling_scout.kernels.ops.norm.kernel import norm_forward
 
@@ -182,8 +182,8 @@ def _forward_into(
 
     def run(config: Config) -> None:
         norm_forward[(-(-rows // config.block_m),)](
-            x, residual, _dense(weight), _dense(bias), *targets, x.stride(0), _row_stride(residual), rows, eps, width,
-            next_power_of_two(width), config.block_m, rms, activation, num_warps=config.num_warps,
+            x, residual, dense(weight), dense(bias), *targets, x.stride(0), row_stride(residual), rows, eps, width,
+            next_power_of_two(width), config.block_m, rms, activation, copy, num_warps=config.num_warps,
         )  # fmt: skip
 
     _FORWARD.run(x.device, _forward_key(x, residual), run)
@@ -203,7 +203,7 @@ def _launch_backward(
 ) -> list[Tensor]:  # fmt: skip
     shape, width = x.shape, x.shape[-1]
     grad_y, grad_sum, x = as_rows(grad_y), None if grad_sum is None else as_rows(grad_sum), as_rows(x)
-    weight, bias = _dense(weight), _dense(bias)
+    weight, bias = dense(weight), dense(bias)
     launch = partial(_backward, grad_y, grad_sum, x, weight, bias, stats, rms, activation, for_weight, for_bias, shape)
     is_widest = next_power_of_two(width) == MAX_WIDTH and width % 64 == 0
     if not (is_widest and all(map(_in_whole_vectors, (grad_y, x, weight, bias)))):
@@ -239,7 +239,7 @@ def _backward(
             ]
         kernel[(programs,)](
             lined[0], grad_sum, lined[1], *given[1:], grads[0], *((None, None) if separate else partials),
-            grad_y.stride(0), _row_stride(grad_sum), x.stride(0), rows,
+            grad_y.stride(0), row_stride(grad_sum), x.stride(0), rows,
             width, block, config.block_m, rms, activation, config.num_stages, num_warps=config.num_warps,
         )  # fmt: skip
         if not (for_weight or for_bias):
@@ -255,7 +255,7 @@ def _backward(
             count, width, columns, next_power_of_two(max_count), num_warps=4 if config.use_gluon else 8,
         )  # fmt: skip
 
-    _BACKWARD.run(x.device, (block, _value_bytes(x, grad_y), bool(activation), use_gluon), run)
+    BACKWARD.run(x.device, (block, _value_bytes(x, grad_y), bool(activation), use_gluon), run)
     return grads
 
 
@@ -328,11 +328,11 @@ def _sum_dtype(x: Tensor, residual: Tensor | None) -> torch.dtype:
     return x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
 
 
-def _dense(vector: Tensor | None) -> Tensor | None:
+def dense(vector: Tensor | None) -> Tensor | None:
     return None if vector is None else vector.contiguous()
 
 
-def _row_stride(rows: Tensor | None) -> int:
+def row_stride(rows: Tensor | None) -> int:
     return 0 if rows is None else rows.stride(0)
 
 
