@@ -15,7 +15,7 @@ from ceiling_scout.utils.files import write_atomically
 
 HERE = Path(__file__).parent
 RESULTS = HERE / "results" / "finetuning_prediction.json"
-PAGE = HERE.parent / "docs" / "predicting.md"
+PAGE = HERE.parent / "docs" / "speed.md"
 OPTIONS = {"lora_sft": {"lora": 16}, "full_sft": {"master_weights": True}, "moe_train": {}}
 MEASURED = ("case", "variant", "batch", "length", "peak_bytes", "reserved_bytes", "gpu_us")
 HEADER = "| Job | Variant | Tokens | Peak memory | Predicted | Error | GPU time | Predicted | Error |"

@@ -80,7 +80,7 @@ def compare(row: Published) -> dict:
 
 
 def markdown(results: dict) -> str:
-    """The table in docs/parallel-layouts.md, from the saved JSON."""
+    """The table in docs/speed.md, from the saved JSON."""
     lines = [
         "| Model | GPUs | Paper's TP, PP | Paper's step | Predicted | Error | Our first choice of TP, PP | Its step |",
         "|---|---:|---:|---:|---:|---:|---:|---:|",

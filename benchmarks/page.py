@@ -2,7 +2,7 @@
 
     python benchmarks/page.py
 
-The results go to benchmarks/results/page.json, and their table into docs/page.md.
+The results go to benchmarks/results/page.json, and their table into docs/speed.md.
 """
 
 import json
@@ -72,8 +72,8 @@ def main() -> None:
     command = "python benchmarks/page.py"
     results = {"gpu": None, "cpu": cpu_name(), "versions": versions, "command": command, "rows": rows}
     (ROOT / "benchmarks/results/page.json").write_text(json.dumps(results, indent=2) + "\n")
-    docs = ROOT / "docs/page.md"
-    docs.write_text(re.sub(r"(?s)(?<=<!-- speed -->\n).*(?=<!-- /speed -->)", table(results), docs.read_text()))
+    docs = ROOT / "docs/speed.md"
+    docs.write_text(re.sub(r"(?s)(?<=<!-- page -->\n).*(?=<!-- /page -->)", table(results), docs.read_text()))
     print(table(results))
 
 

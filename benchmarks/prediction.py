@@ -53,7 +53,7 @@ def _row(case: str, gpu: Gpu, origin: str, predicted_us: float, measured_us: flo
 
 
 def markdown(results: dict) -> str:
-    """The table in docs/predicting.md, from the saved JSON."""
+    """The table in docs/speed.md, from the saved JSON."""
     lines = ["| Trace | GPU | Predicted from | Measured | Predicted | Error |", "|---|---|---|---:|---:|---:|"]
     lines += [
         f"| `{row['case']}` | {row['gpu']} | {row['from']} | {row['measured_us'] / 1e3:.2f} ms "

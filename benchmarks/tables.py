@@ -4,6 +4,7 @@ A table stands between the lines `<!-- results: NAME -->` and `<!-- end -->`.
 """
 
 import json
+import math
 import re
 import statistics
 from pathlib import Path
@@ -24,6 +25,11 @@ def grid(rows):
 
 def ratio(row, peer_us):
     return f"{peer_us / row['ours_us']:.2f}x"
+
+
+def unless_behind_eager(row, rival, text):
+    """A ratio over a rival that is slower than eager would only flatter us."""
+    return "slower than eager" if row["peers_us"][rival] > row["peers_us"].get("eager", math.inf) else text
 
 
 def peak_memory(peaks):
@@ -56,7 +62,7 @@ def models_table(results):
     rows = results["rows"]
     speeds = [
         {"Workload": f"`{row['case']}`", "Ours": duration(row["ours_us"]), "Floor": duration(row["floor_us"])}
-        | {f"Over {name}": f"{gain_over(row, name):.2f}x" for name in row["peers_us"]}
+        | {f"Over {name}": unless_behind_eager(row, name, f"{gain_over(row, name):.2f}x") for name in row["peers_us"]}
         for row in rows
     ]
     plans = [
@@ -86,6 +92,14 @@ def models_table(results):
 def over_all(rows):
     gains = (min(gain_over(row, name) for name in row["peers_us"]) for row in rows)
     return f"{statistics.geometric_mean(gains):.2f}x"
+
+
+def unseen_mean(results):
+    rows = results["rows"]
+    return (
+        f"On {len(rows)} architectures that nothing was tuned on, each with one fixed batch, the geometric mean is "
+        f"**{over_all(rows)}** the best rival."
+    )
 
 
 def applying_table(results):
@@ -249,7 +263,7 @@ def jobs_table(results):
         {"Job": f"`{row['case']}`", "Card": row["gpu"].split()[1], "Ours": duration(row["ours_us"])}
         | {"Floor": duration(row["floor_us"]), "Over the best rival": _over_best_rival(row)}
         | {
-            f"Over {name}": ratio(row, us)
+            f"Over {name}": unless_behind_eager(row, name, ratio(row, us))
             for name, us in sorted(row["peers_us"].items(), key=lambda each: each[0].lower())
         }
         for row in rows
@@ -300,6 +314,7 @@ TABLES = {
     "derivations": ("derivations", derivations_table),
     "models": ("models", models_table),
     "unseen_models": ("unseen_models", models_table),
+    "unseen_mean": ("unseen_models", unseen_mean),
     "applying": ("applying", applying_table),
     "scouting": ("scouting", scouting_table),
     "roofs": ("scouting", roofs_table),

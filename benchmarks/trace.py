@@ -3,7 +3,7 @@
     python benchmarks/trace.py --hta-python /path/to/venv/bin/python
 
 Large traces are made by repeating our recorded ones, with times, ids and step numbers moved on for each copy.
-The results go to benchmarks/results/trace.json, and their table into docs/traces.md.
+The results go to benchmarks/results/trace.json, and their table into docs/speed.md.
 """
 
 import argparse
@@ -23,7 +23,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 RESULTS = ROOT / "benchmarks/results/trace.json"
-DOCS = ROOT / "docs/traces.md"
+DOCS = ROOT / "docs/speed.md"
 MB = 10**6
 
 BARE = "made up, bare events"
@@ -164,7 +164,7 @@ def main() -> None:
     }
     RESULTS.parent.mkdir(exist_ok=True)
     RESULTS.write_text(json.dumps(results, indent=2) + "\n")
-    DOCS.write_text(re.sub(r"(?s)(?<=<!-- speed -->\n).*(?=<!-- /speed -->)", table(results) + "\n", DOCS.read_text()))
+    DOCS.write_text(re.sub(r"(?s)(?<=<!-- trace -->\n).*(?=<!-- /trace -->)", table(results) + "\n", DOCS.read_text()))
     print(table(results))
 
 

@@ -1,7 +1,7 @@
 """Time the whole `weights` command on 1 GB files, beside a process that only reads them. The target is 5 s.
 
 Files are in the page cache, so the disk is not timed. The results go to benchmarks/results/weights.json, and their
-table into docs/weights.md.
+table into docs/speed.md.
 """
 
 import json
@@ -76,7 +76,7 @@ def publish(name, versions, rows, table, **facts):
     write_atomically(ROOT / f"benchmarks/results/{name}.json", json.dumps(results, indent=2) + "\n")
     libraries = ", ".join(f"{library} {number}" for library, number in versions.items())
     text = "\n".join([*table, "", f"Measured by `{command}` on {results['cpu']}, with {libraries}.", ""])
-    docs = ROOT / "docs/weights.md"
+    docs = ROOT / "docs/speed.md"
     write_atomically(docs, re.sub(rf"(?s)(?<=<!-- {name} -->\n).*(?=<!-- /{name} -->)", text, docs.read_text()))
     print(text)
 

@@ -1,6 +1,6 @@
 """What narrow weights do to pretrained GPT-2's perplexity, on one CPU core, through the kernels' references.
 
-The results go to benchmarks/results/weights_perplexity.json, and their table into docs/weights.md.
+The results go to benchmarks/results/weights_perplexity.json, and their table into docs/speed.md.
 """
 
 import hashlib

@@ -42,13 +42,20 @@ assert not applies("one-addcmul", lambda x, y: (z := x * y) + z.sin(), torch.ran
 """
 
 
+def anchors(page):
+    headings = re.findall(r"(?m)^#+ (.*)", page.read_text())
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", TABLES["pages"](), ids=lambda page: page.name)
 def test_tables_match_the_results_and_links_lead_somewhere(page):
     text = page.read_text()
     assert TABLES["up_to_date"](text) == text, "run benchmarks/tables.py"
     prose = re.sub(r"(?s)```.*?```", "", text)
-    targets = [target for target in re.findall(r"\]\(([^)#]+)", prose) if "://" not in target]
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    links = [link.partition("#") for link in re.findall(r"\]\(([^)]+)\)", prose) if "://" not in link]
+    links = [(page.parent / (target or page.name), anchor) for target, _, anchor in links]
+    assert [path for path, _ in links if not path.exists()] == []
+    assert [(path.name, anchor) for path, anchor in links if anchor and anchor not in anchors(path)] == []
 
 
 def test_the_readme_lists_every_page():

@@ -1,4 +1,9 @@
-"""Every figure here is from a paper, a vendor's header or a model's config, never from our own output."""
+"""Every figure here is from a paper, a vendor's header or a model's config, never from our own output.
+
+Not reproduced: FlashAttention's Figure 2, whose stated shape has 274.9 GFLOP in the forward alone; measured rates
+(Boehm, Megatron, HetCCL); 3D-Flow, which is an NPU; FFM and the survey of graph vector search, which give no inputs;
+and the peaks of the B200, H100 NVL and GB10, for want of a clock.
+"""
 
 import pytest
 from hypothesis import given

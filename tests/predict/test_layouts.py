@@ -157,7 +157,7 @@ def test_the_published_errors_are_todays():
     saved = json.loads((ROOT / "benchmarks" / "results" / "layouts.json").read_text())
     today = msgspec.to_builtins({"rows": [benchmark["compare"](row) for row in benchmark["TABLE_1"]]})
     assert benchmark["markdown"](today) == benchmark["markdown"](saved)
-    assert benchmark["markdown"](saved) in (ROOT / "docs" / "parallel-layouts.md").read_text()
+    assert benchmark["markdown"](saved) in (ROOT / "docs" / "speed.md").read_text()
 
 
 def test_each_zero_stage_shards_more_and_only_the_last_gathers_weights_twice():

@@ -49,7 +49,7 @@ def test_gpu_time_is_within_a_fifth_of_the_traces(benchmark, case):
 
 def test_the_docs_show_the_saved_errors(benchmark):
     results = json.loads((ROOT / "benchmarks" / "results" / "prediction.json").read_text())
-    assert benchmark["markdown"](results) in (ROOT / "docs" / "predicting.md").read_text()
+    assert benchmark["markdown"](results) in (ROOT / "docs" / "speed.md").read_text()
 
 
 def test_modes(predicted):

@@ -1,6 +1,6 @@
 """How long eager PyTorch's kernel for a call takes. Each constant belongs to a kind of kernel, none to a model.
 
-The constants were read off H100 traces and kernel timings; `docs/predicting.md` has the resulting errors.
+The constants were read off H100 traces and kernel timings; `docs/speed.md` has the resulting errors.
 """
 
 from ceiling_scout import catalog
