@@ -64,6 +64,11 @@ def follow(owner: Any, path: Path) -> Any:
     return owner
 
 
+def _owner(layer: ExpertLayer, module: nn.Module) -> nn.Module:
+    """Of the stacks, or of the first expert's weights."""
+    return module if layer.members is None else follow(module, layer.members)[0]
+
+
 def by_expert(layer: ExpertLayer, module: nn.Module) -> list[Sequence[Tensor]]:
     """Each one's first weights, down weight and biases."""
     paths = (*layer.first, layer.down, *layer.biases)
@@ -101,7 +106,7 @@ def compute(layer: ExpertLayer, module: nn.Module, args: list[Any], mix: Callabl
 
 
 def _mix(layer: ExpertLayer, module: nn.Module, x: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
-    down = follow(module if layer.members is None else follow(module, layer.members)[0], layer.down)
+    down = follow(_owner(layer, module), layer.down)
     x = x.to(torch.get_autocast_dtype(x.device.type) if torch.is_autocast_enabled(x.device.type) else down.dtype)
     if layer.members is None and len(layer.first) == 1:
         gate_up, down = follow(module, layer.first[0]).to(x.dtype), down.to(x.dtype)
@@ -129,14 +134,19 @@ def fused_forward(layer: ExpertLayer) -> Callable[..., Any]:
         # Untraced, as in a checkpoint that Dynamo gave up on, it must save what its recomputation will.
         if torch.compiler.is_dynamo_compiling() and set(kwargs) == set(layer.names[len(args) :]):
             given = [*args, *(kwargs[name] for name in layer.names[len(args) :])]
-            if len(given) == len(layer.names) and _is_as_probed(layer, given):
+            if len(given) == len(layer.names) and _is_as_probed(layer, module, given):
                 return compute(layer, module, given, _mix)
         return type(module).forward(module, *args, **kwargs)
 
     return forward
 
 
-def _is_as_probed(layer: ExpertLayer, given: list[Any]) -> bool:
+def _is_as_probed(layer: ExpertLayer, module: nn.Module, given: list[Any]) -> bool:
+    """Only now is it known whether the weights are plain: FSDP gathers its shards just before the call."""
+    if any(
+        type(follow(_owner(layer, module), path)) not in (nn.Parameter, Tensor) for path in (*layer.first, layer.down)
+    ):
+        return False
     x, *routing = (given[role] for role in layer.roles)
     if not all(type(each) is Tensor for each in given) or x.ndim not in layer.ndims:
         return False

@@ -36,7 +36,7 @@ def miniature(module: nn.Module, shapes: dict[int, tuple[int, ...]], sizes: dict
     return shrink(module)
 
 
-def settings(module: nn.Module, known: dict[int, Hashable]) -> Hashable:
+def settings(module: nn.Module, known: dict[int, Hashable]) -> tuple[Any, ...]:
     """What its behaviour may depend on, but for its weights' values. `known` spares reading a shared config twice."""
     weights = tuple(None if each is None else (type(each), each.shape) for each in own_parameters(module).values())
     attributes = tuple((name, _state(value, 2, known)) for name, value in _attributes(module).items())

@@ -30,7 +30,7 @@ _SYNCS = (torch.nonzero, Tensor.nonzero, Tensor.tolist, Tensor.item, Tensor.__bo
 class Parts(NamedTuple):
     members: Path | None
     weights: dict[Path, Tensor]  # the stacks, or those of the first expert
-    count: int
+    experts: int
     biases: list[Path]
     router: str | None
     shared: str | None
@@ -39,8 +39,10 @@ class Parts(NamedTuple):
 def parts_of(module: nn.Module) -> Parts | None:
     """From its parameters alone: two or three matrices for each expert, and perhaps a router and a shared expert."""
     own, children = dict(module.named_parameters(recurse=False)), dict(module.named_children())
-    lists = {(name,): child for name, child in children.items() if isinstance(child, nn.ModuleList)}
-    stacks = {(name,): weight for name, weight in own.items() if weight.ndim == 3}
+    lists: dict[Path, nn.ModuleList] = {
+        (name,): child for name, child in children.items() if isinstance(child, nn.ModuleList)
+    }
+    stacks: dict[Path, Tensor] = {(name,): weight for name, weight in own.items() if weight.ndim == 3}
     if isinstance(module, nn.ModuleList) and type(module).forward is not nn.ModuleList.forward:
         lists, children = {(): module}, {}
     if len(stacks) == len(own) and len({weight.shape[0] for weight in own.values()}) == 1 and not lists:
@@ -84,7 +86,7 @@ def match_experts(module: nn.Module) -> ExpertLayer | None:
 
 def _can_be_probed(module: nn.Module, parts: Parts) -> bool:
     weights = list(module.parameters())
-    if any(type(each) is not nn.Parameter or not each.is_floating_point() or each.itemsize < 2 for each in weights):
+    if any(not each.is_floating_point() or each.itemsize < 2 for each in weights):
         return False
     if len(weights) != len(list(module.named_parameters(remove_duplicate=False))):
         return False
@@ -154,8 +156,8 @@ def _shrunk(module: nn.Module, parts: Parts, layer: ExpertLayer, width: int, inn
     }
     if parts.router:
         router = getattr(module, parts.router)
-        shapes |= {id(each): (parts.count, WIDTH)[: each.ndim] for each in router.parameters()}
-    small = miniature(module, shapes, {old: new for old, new in sizes.items() if old != parts.count})
+        shapes |= {id(each): (parts.experts, WIDTH)[: each.ndim] for each in router.parameters()}
+    small = miniature(module, shapes, {old: new for old, new in sizes.items() if old != parts.experts})
     if parts.router:
         getattr(small, parts.router).weight.data /= 30  # so that the largest inputs do not saturate its scores
     return small
@@ -191,7 +193,7 @@ class _Probe:
 
     def _calls(self, shape: ExpertLayer) -> Iterator[tuple[ExpertLayer, int, list[Tensor], list[Tensor]]]:
         """The ways of calling it that raise nothing. Its own attributes may fix the number of choices."""
-        own = [each for each in vars(self.small).values() if type(each) is int and 0 < each < self.parts.count]
+        own = [each for each in vars(self.small).values() if type(each) is int and 0 < each < self.parts.experts]
         orders = list(itertools.permutations(range(len(shape.names))))
         ways = [(2, 3), (2, 2)] if self.parts.router else [(top_k, 2) for top_k in dict.fromkeys([2, *own])]
         for (top_k, ndim), roles in itertools.product(ways, orders):
@@ -250,7 +252,7 @@ class _Probe:
         distinct = 1 if is_overloaded else tokens
         x = normal(distinct, WIDTH) * torch.logspace(-0.3, 2, distinct, dtype=torch.float32)[:, None]
         x = x.expand(tokens, WIDTH).reshape(*[2] * (ndim == 3), -1, WIDTH).clone()
-        choices = normal(distinct, self.parts.count).topk(top_k)[1].expand(tokens, top_k).clone()
+        choices = normal(distinct, self.parts.experts).topk(top_k)[1].expand(tokens, top_k).clone()
         given = [x.requires_grad_(), choices, (normal(tokens, top_k).abs() + 0.1).requires_grad_()]
         return [given[layer.roles.index(place)] for place in range(len(layer.roles))]
 

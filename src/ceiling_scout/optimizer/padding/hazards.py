@@ -20,7 +20,7 @@ def add_to_losses_out_of_place(flat: GraphModule) -> None:
     """`loss += other`, as with a router's balancing loss, would write to a result of the core."""
     for node in flat.graph.find_nodes(op="call_function", target=operator.iadd):
         loss, other = node.args
-        if isinstance(loss, Node) and loss.target is F.cross_entropy and fx.only_user(loss) is node:
+        if isinstance(loss, Node) and loss.target is F.cross_entropy and len(loss.users) == 1:
             value = fx.example(other) if isinstance(other, Node) else None
             if isinstance(value, Tensor) and value.dtype == fx.example(loss).dtype:
                 node.target = operator.add

@@ -32,7 +32,7 @@ class Weighting(NamedTuple):
 def part_taken(user: Node) -> int | None:
     """0 if the node takes a top-k's values, and 1 for its indices."""
     is_a_part = user.target in (operator.getitem, getattr) and isinstance(user.args[1], int | str)
-    return {0: 0, "values": 0, 1: 1, "indices": 1}.get(user.args[1]) if is_a_part else None  # type: ignore[arg-type]
+    return {0: 0, "values": 0, 1: 1, "indices": 1}.get(user.args[1]) if is_a_part else None
 
 
 def match_top_k(node: Node) -> TopK | None:

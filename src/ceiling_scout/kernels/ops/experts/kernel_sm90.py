@@ -148,6 +148,8 @@ def grouped_gemm(
     """With `Tokens`, A is a pointer to rows that are gathered. K takes no fewer steps than the epilogue: DONE."""
     GATHERS: gl.constexpr = Tokens is not None
     SHAPE: gl.constexpr = (KIND, M, N, K, B_IS_KN, GATHERS)
+    EACH: gl.constexpr = 1 if Gate is None else 3  # stores for 64 of the gate's columns
+    DONE: gl.constexpr = 16 if KIND == "gate_grad" else 2 * EACH if KIND == "gate" else 4
     TILES_N: gl.constexpr = (N + 127) // 128 if KIND == "gate" else (N + BLOCK_N - 1) // BLOCK_N
     tiles = gl.to_tensor(EXPERTS * (M // BLOCK_M) * TILES_N) if KIND == "weight_grad" else gl.load(Sizes) * TILES_N
     if gl.program_id(0) >= tiles:
@@ -189,7 +191,6 @@ def grouped_gemm(
         held = halves(first) + halves(second)
         # After the last tile, the steps below multiply stale buffers for nothing.
         if KIND == "gate_grad":
-            DONE: gl.constexpr = 16
             eighths = halves(held[0]) + halves(held[1]) + halves(held[2]) + halves(held[3])
             dots = gl.zeros([BLOCK_M], gl.float32, gl.SliceLayout(1, mma_layout(32, 8)))
             for part in gl.static_range(8):
@@ -213,8 +214,6 @@ def grouped_gemm(
                 tma_store(Out2, [top, left + part * 32], ups)
             gl.store(Dots + (left // BLOCK_N).to(gl.int64) * rows + row, dots)
         elif KIND == "gate":
-            EACH: gl.constexpr = 1 if Gate is None else 3
-            DONE: gl.constexpr = 2 * EACH
             for part in gl.static_range(DONE):
                 ahead, step_id, acc = _mma_step(job, stages, ahead, step_id, acc, part + 1 < loaded, SHAPE, part > 0)
                 gate, up, column = held[part // EACH], held[2 + part // EACH], left + part // EACH * 64
@@ -226,7 +225,6 @@ def grouped_gemm(
                 else:
                     _store(Up, buffers.index(part % 2), up, top, column)
         else:
-            DONE: gl.constexpr = 4
             for part in gl.static_range(4):
                 ahead, step_id, acc = _mma_step(job, stages, ahead, step_id, acc, part + 1 < loaded, SHAPE, part > 0)
                 _store(Out, buffers.index(part % 2), held[part], expert * M + top, left + part * 64)

@@ -217,7 +217,7 @@ class _Experts(torch.autograd.Function):
         *inputs, preact, hidden = ctx.saved_tensors
         if torch.is_grad_enabled():  # for a second derivative. Views keep one input's gradient out of another's
             x, choices, weights, gate_up, down, bias = inputs = [None if t is None else t.view_as(t) for t in inputs]
-            y = reference(x, choices, weights, gate_up, down, ctx.activation, bias)  # type: ignore[arg-type]
+            y = reference(x, choices, weights, gate_up, down, ctx.activation, bias)
             leaves = list(itertools.compress(inputs, ctx.needs_input_grad))
             found = iter(torch.autograd.grad(y, leaves, grad, create_graph=True))
         else:
