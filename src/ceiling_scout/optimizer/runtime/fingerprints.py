@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -55,8 +56,9 @@ def plain_tensors(args: Sequence[Any], indices: Sequence[int]) -> list[tuple[int
 def _summed(tensors: list[tuple[int, Tensor]], checksums: Checksums) -> tuple[Sequence[int], Tensor]:
     indices, dense = [index for index, _ in tensors], [_in_memory_order(each) for _, each in tensors]
     if all(each.is_cpu for each in dense):  # where our checksum has no quick route
-        as_bytes = (each.detach().as_strided((each.numel(),), (1,)).view(torch.uint8).numpy() for each in dense)
-        return indices, torch.tensor([zlib.crc32(each.data) for each in as_bytes], device="cpu")
+        as_bytes = (each.detach().as_strided((each.numel(),), (1,)).view(torch.uint8) for each in dense)
+        # `.numpy()` would fix the storage's size for good, and FSDP resizes its weights'.
+        return indices, torch.tensor([zlib.crc32(np.from_dlpack(each).data) for each in as_bytes], device="cpu")
     return indices, checksums(dense)
 
 
