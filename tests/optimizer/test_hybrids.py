@@ -7,6 +7,7 @@ import torch
 import transformers as T
 from imitated_graphs import imitate_graphs
 from kernel_checks import DEVICE
+from rewriting import without_code_generation
 from small_models import remedied
 
 from ceiling_scout.optimizer.hf import decode_step, static_cache
@@ -131,3 +132,17 @@ def test_generate_replays_a_captured_step(name, graphs):
     assert ours.get_seq_length() == theirs.get_seq_length()
     for pair in zip(static_cache.tensors_of(ours), static_cache.tensors_of(theirs), strict=True):
         assert_near(*pair)
+
+
+@pytest.mark.parametrize("name", ["mamba2", "qwen3_5"])
+def test_a_compiler_on_top_in_training_under_autocast_and_in_decoding(name, monkeypatch):
+    without_code_generation(monkeypatch)
+    eager, ids = copy.deepcopy(model := hybrid(name)), tokens(2, 9)
+    forward, _ = remedied(model, [*REMEDIES, "torch-compile"])
+    assert_generates_alike(model, eager, 2, 6)
+    grads = []
+    for each in model, eager:
+        with torch.autocast(DEVICE, torch.float16):
+            loss = each.train()(ids, labels=ids, use_cache=False).loss
+        grads.append(torch.cat([grad.flatten() for grad in torch.autograd.grad(loss, list(each.parameters()))]))
+    assert (grads[0] - grads[1]).norm() < 0.02 * grads[1].norm() and all(each.summary() for each in forward.remedies)
