@@ -39,7 +39,8 @@ def _pairwise_decays(rows: list[Row]) -> set[tuple[int, ...]]:
     def shapes(name: str) -> set[tuple[int, ...]]:
         return {row.tensors[0].shape for row in rows if row.name == name and row.tensors}
 
-    return {(*shape, shape[-1]) for shape in shapes("cumsum") if len(shape) == 4} & shapes("exp")
+    summed = shapes("cumsum")
+    return {shape for shape in shapes("exp") if len(shape) == 5 and shape[:4] in summed and shape[3] == shape[4]}
 
 
 def _is_by_head(row: Row) -> bool:

@@ -49,7 +49,7 @@ class StateLayer(LinearAttentionLayer):
     def take_after(self, layer: Any, position: Tensor) -> None:
         for name, value in vars(layer).items():
             if name not in (*vars(self), _COUNTER):
-                vars(self)[name] = dict(value) if isinstance(value, dict) else value
+                setattr(self, name, dict(value) if isinstance(value, dict) else value)
         self.position, self.is_counted = position, False
 
     def increase_count(self, state_idx: int) -> None:

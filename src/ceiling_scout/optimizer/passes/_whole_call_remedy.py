@@ -1,6 +1,7 @@
 """What the remedies share that put a kernel in place of a whole function of the model."""
 
 import functools
+from typing import Any
 
 from torch.fx import GraphModule, Node
 
@@ -25,7 +26,7 @@ class WholeCallRemedy(KernelRemedy):
 
 def _replace(node: Node, whole: WholeCall) -> None:
     is_tuple = isinstance(whole.dtypes, tuple)
-    parts = [(user, user.args[1]) for user in node.users] if is_tuple else [(node, 0)]
+    parts: list[tuple[Node, Any]] = [(user, user.args[1]) for user in node.users] if is_tuple else [(node, 0)]
     if not (tensors := [part for part, _ in parts if fx.is_float_tensor(part)]):
         return
     with inserting_for(tensors[0], before=node):

@@ -72,7 +72,7 @@ def _chain(source: Node, node: Node | None) -> list[Node]:
     return [node, *_chain(node, fx.only_user(node))]
 
 
-def _spelling(node: Node) -> Hashable:
+def _spelling(node: Node) -> Any:
     return node.target, map_arg(node.args, lambda _: None)
 
 

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -49,7 +49,8 @@ def _share_heads(node: Node) -> None:
 
 def _take_the_gates(node: Node) -> None:
     """A delta rule's `g = rate * softplus(a + bias)` and `beta = sigmoid(b)`, which for one token are all launch."""
-    state, q, k, v, g, beta, *_ = args = cast(list[Any], list(node.args))
+    args: Any = node.args
+    state, q, k, v, g, beta, *_ = args
     if beta is None or fx.op_name(beta) != "sigmoid" or fx.shape(v)[1] != 1:
         return
     curve, rate = _with_a_vector(g, "mul")

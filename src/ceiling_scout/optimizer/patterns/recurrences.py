@@ -1,46 +1,28 @@
-"""Functions that compute a Mamba-2 scan, a gated delta rule or a causal convolution, told by what they return.
+"""The forms in which models write a Mamba-2 scan, a gated delta rule or a causal convolution, and our op for each.
 
-A scan in plain PyTorch loops over chunks, so its trace is long and holds for one length. It is therefore recognized
-before it is traced. The shapes of a call's tensors suggest a role for each; the function is then run on small random
-tensors in those roles, and must agree with our reference.
+The shapes of a call's tensors suggest a role for each. `call_probes` then tests that guess.
 """
 
-import functools
-import itertools
-import math
 import operator
-import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from types import FunctionType
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from ceiling_scout.catalog import CAUSAL_CONV, LINEAR_SCAN
-from ceiling_scout.compat.torch import FakeTensorMode, tree_leaves, unset_fake_temporarily
 from ceiling_scout.kernels.ops.causal_conv.op import causal_conv
 from ceiling_scout.kernels.ops.linear_scan.launch import Scan
 from ceiling_scout.kernels.ops.linear_scan.op import run_scan
 from ceiling_scout.optimizer.fx import nodes as fx
 from ceiling_scout.optimizer.fx.ops import graph_op
-from ceiling_scout.optimizer.fx.probe import probing
 
 Call = Callable[..., Any]  # makes a call, at once or as a node: (target, *args)
 Operands = Mapping[str, Any]  # by role
 
-MAX_CHUNK = 512  # an integer argument up to this may be a chunk's size, and a probe is longer than a chunk
-TOLERANCE = 1e-4  # of a float32 scan against float64
 L2NORM_EPS = 1e-6
 _PROBE_SIZES = {"b": 2, "h": 4, "g": 2, "p": 6, "n": 5, "c": 7}
-# What acts only on some values could act on none of a probe's.
-_NOT_SMOOTH = re.compile(
-    r"_*(clamp|clip|a?max|a?min|fmax|fmin|nan|(leaky_)?relu|hard|thresh|round|floor|ceil|trunc|sign|sort|topk|rand"
-    r"|dropout|item|tolist|numpy|bool__|float__|int__)"
-)
 
 
 @graph_op
@@ -190,97 +172,3 @@ def _assignments(
 
 def call_now(target: Callable[..., Any] | str, *args: Any) -> Any:
     return (getattr(Tensor, target) if isinstance(target, str) else target)(*args)
-
-
-class _Watch(TorchFunctionMode):
-    """Stops at an op that is not smooth. One clamp of the time step may pass, and its bounds are noted."""
-
-    def __init__(self, probes: Mapping[str, Tensor]) -> None:
-        super().__init__()
-        step = probes["dt"] + probes.get("dt_bias", 0) if "dt" in probes else None
-        self._steps, self.limits = [] if step is None else [step, F.softplus(step)], (-math.inf, math.inf)
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        on_floats = any(isinstance(each, Tensor) and each.is_floating_point() for each in tree_leaves((args, kwargs)))
-        if name in ("clamp", "clip") and any(_agree(args[0], step) for step in self._steps):
-            given = dict(zip(("min", "max"), args[1:], strict=False)) | kwargs
-            bounds = {key: float(bound) for key, bound in given.items() if bound is not None}
-            self._steps, self.limits = [], (bounds.get("min", -math.inf), bounds.get("max", math.inf))
-        elif on_floats and _NOT_SMOOTH.match(name):
-            raise ValueError(name)
-        result = func(*args, **kwargs)
-        is_discrete = isinstance(result, Tensor) and not result.is_floating_point()
-        if on_floats and is_discrete and not name.startswith("new_") and not name.endswith("_like"):
-            raise ValueError(name)
-        return result
-
-
-def _probes(guess: Guess, length: int, random: Callable[..., Tensor]) -> dict[str, Tensor]:
-    """Decays from next to none to next to all, and some keys so short that the norm's epsilon shows."""
-    sizes, probes = dict(guess.sizes), {}
-    sizes["l"] = sizes["l"] or length
-    for role, _ in guess.names:
-        dims = guess.form.roles[role]
-        value = random(*(1 if dim.isupper() else sizes[dim] for dim in dims))
-        if role in ("A", "g"):
-            value = -(2 * value - 2).exp()
-        elif role == "beta":
-            value = value.sigmoid()
-        elif role in ("dt", "dt_bias"):
-            value = value.abs()
-        elif role in ("q", "k"):
-            value = value / 4
-            value[0, :, 0] /= 500
-        probes[role] = value.expand([sizes[dim] for dim in dims.lower()])
-    return probes
-
-
-@functools.lru_cache(maxsize=1024)
-def confirmed(function: FunctionType, constants: tuple[tuple[str, Any], ...], guess: Guess, _: Any) -> Match | None:
-    """The last argument is whatever else the function's result depends on."""
-    given = (*dict(constants).values(), *(function.__defaults__ or ()))
-    length = 9 + max(each for each in (32, *given) if type(each) is int and each <= MAX_CHUNK)
-    with probing() as random, torch.random.fork_rng([]), torch.device("cpu"):
-        before = _probes(guess, length, random)
-        after = {role: each.clone() for role, each in before.items()}
-        try:
-            with _Watch(before) as watch:
-                result = function(**{name: after[role] for role, name in guess.names}, **dict(constants))
-        except Exception:  # the roles are wrong, or it is some other function
-            return None
-        found = [each for each in (result if type(result) is tuple else [result]) if each is not None]
-        written = [role for role in before if not torch.equal(before[role], after[role])]
-        if written not in ([], ["state"]) or not found or not all(isinstance(each, Tensor) for each in found):
-            return None
-        if guess.form.lower is _conv and "state" in before and not written:
-            return None
-        for option in (True, False):
-            match = Match(guess.form, option, watch.limits, bool(written))
-            wide = {role: each.double() for role, each in before.items()}
-            expected = guess.form.lower(call_now, wide, match, torch.float64)
-            pairs = [*zip(found, expected, strict=False), *((after[role], wide[role]) for role in written)]
-            if len(found) <= len(expected) and all(itertools.starmap(_agree, pairs)):
-                return match
-    return None
-
-
-def _agree(found: Tensor, expected: Tensor) -> bool:
-    return found.shape == expected.shape and bool((found - expected).norm() <= TOLERANCE * expected.norm())
-
-
-@functools.lru_cache(maxsize=1024)
-def result_dtypes(
-    function: FunctionType, constants: tuple[tuple[str, Any], ...], guess: Guess, dtypes: tuple[torch.dtype, ...],
-    device: torch.device, _: Any,
-) -> Any:  # fmt: skip
-    """The function's result, with a dtype for each tensor. The last argument is the state of autocast."""
-    sizes = dict(guess.sizes)
-    sizes["l"] = sizes["l"] or 2
-    with unset_fake_temporarily(), FakeTensorMode(), torch.no_grad():
-        tensors = {
-            name: torch.empty([sizes[dim] for dim in guess.form.roles[role].lower()], dtype=dtype, device=device)
-            for (role, name), dtype in zip(guess.names, dtypes, strict=True)
-        }
-        result = function(**tensors, **dict(constants))
-    return tuple(getattr(each, "dtype", None) for each in result) if type(result) is tuple else result.dtype

@@ -1,6 +1,7 @@
 """Keep each call of a scan or causal convolution whole in the trace, as one node that calls the model's function.
 
-So the graph as traced still runs the model's own code, at any length, and a pass swaps that node for our kernel.
+Traced into, a scan's loop over chunks would make a long graph that holds for one length. This way the graph as traced
+still runs the model's own code, and a pass swaps that node for our kernel.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,7 +17,7 @@ from torch.fx import Node
 from ceiling_scout.compat.dynamo_calls import SYMBOLS, TracedCall, intercepting_calls
 from ceiling_scout.compat.torch import FakeTensor, require_symbols
 from ceiling_scout.kernels.runtime.device import can_launch
-from ceiling_scout.optimizer.patterns import recurrences
+from ceiling_scout.optimizer.patterns import call_probes, recurrences
 from ceiling_scout.optimizer.patterns.pure_functions import helpers_if_pure
 from ceiling_scout.utils.errors import MissingSymbol
 
@@ -69,7 +70,7 @@ def _intercept(call: TracedCall) -> Any:
         return None
     for guess in guesses:
         depends_on = call.function.__code__, *helpers.values()
-        if match := recurrences.confirmed(call.function, constants, guess, depends_on):
+        if match := call_probes.confirmed(call.function, constants, guess, depends_on):
             break
     else:
         return None
@@ -77,7 +78,7 @@ def _intercept(call: TracedCall) -> Any:
         call.guard_global(module, name)
     device, given_dtypes = next(iter(tensors.values())).device, tuple(each.dtype for each in tensors.values())
     autocast = torch.is_autocast_enabled(device.type), torch.get_autocast_dtype(device.type)
-    dtypes = recurrences.result_dtypes(call.function, constants, guess, given_dtypes, device, (autocast, depends_on))
+    dtypes = call_probes.result_dtypes(call.function, constants, guess, given_dtypes, device, (autocast, depends_on))
     names = dict(sorted(guess.names, key=lambda pair: pair[0] != "state"))  # what a node writes to comes first
     return call.as_node(_target(WholeCall(call.function, given, names, match, dtypes)), list(names.values()))
 

@@ -181,7 +181,7 @@ def _launch_backward(grad_out: Tensor, grad_final: Tensor | None, *args: Any) ->
     from ceiling_scout.kernels.ops.linear_scan.kernel import scan_forward
 
     scan = _dense(Scan(*args))
-    q, k, v, gate, beta, rate, gate_bias, _, state = scan[:NUM_TENSORS]
+    q, k, v, gate, beta, rate, gate_bias, _, state = scan[:9]
     chunks, config, dtype = _Chunks(scan), _gradients_config(scan), _operand_dtype(scan)
     grad_out, grad_final = grad_out.contiguous(), None if grad_final is None else grad_final.contiguous()
     states, grad_states = (v.new_empty(chunks.count, v.shape[-1], k.shape[-1], dtype=dtype) for _ in range(2))
@@ -201,17 +201,17 @@ def _launch_backward(grad_out: Tensor, grad_final: Tensor | None, *args: Any) ->
         grad_q, grad_k = (each.unflatten(2, (k.shape[2], -1)).sum(3) for each in (grad_q, grad_k))
     per_head: Any = [None] * 3
     if rate is not None:
-        grad_gate, grad_rate = _through_time_step(scan, grad_gate, grad_weight)
+        grad_gate, grad_rate = _through_time_step(scan, grad_gate * rate + grad_weight, grad_gate)
         per_head = [each.sum((0, 1)) for each in (grad_rate, grad_gate, grad_skip)]
     grads = grad_q, grad_k, grad_v, grad_gate, grad_weight, *per_head, grad_state
     return [grad.to(given.dtype) for grad, given in zip(grads, args, strict=False) if given is not None]
 
 
-def _through_time_step(scan: Scan, grad_decay: Tensor, grad_weight: Tensor) -> tuple[Tensor, Tensor]:
+def _through_time_step(scan: Scan, grad_step: Tensor, grad_decay: Tensor) -> tuple[Tensor, Tensor]:
     """Each token's gradients of the gate and of the rate."""
     free = scan._replace(low=-torch.inf, high=torch.inf).time_step().contiguous()
     step = free.clamp(scan.low, scan.high)
-    grad = torch.where(step == free, grad_weight + grad_decay * scan.rate, 0)
+    grad = torch.where(step == free, grad_step, 0)
     return grad * -torch.expm1(-free) if scan.softplus else grad, grad_decay * step
 
 
