@@ -77,7 +77,7 @@ def test_one_trace_takes_each_batch_to_its_kernel(monkeypatch):
 def test_quantized_layers_are_fused_too(name, monkeypatch):
     monkeypatch.setattr(_quantize_linear, "MIN_WEIGHTS", 2**10)
     round_as_a_gpu_does(monkeypatch)
-    model = decoder("Qwen2", torch.float16, use_cache=True, num_hidden_layers=1)
+    model = decoder("Qwen2", torch.float16, use_cache=True, num_hidden_layers=1, intermediate_size=96)
     layer, format = model.model.layers[0], known_remedies()[name].format
     attention, mlp = layer.self_attn, layer.mlp
     qkv = [attention.q_proj, attention.k_proj, attention.v_proj]
