@@ -71,3 +71,17 @@ def test_it_moves_between_devices():
     weight = awkward_weight()
     moved = quantize_weight(weight.cpu(), "nvfp4").to(DEVICE)
     assert torch.equal(moved.dequantize(), quantize_weight(weight, "nvfp4").dequantize())
+
+
+@pytest.mark.parametrize("size", [1e-20, 1.0, 1e20])
+def test_int4_rounds_the_weights_of_large_inputs_more_closely(size):
+    weight, importance = awkward_weight() * size, torch.ones(300, device=DEVICE)
+    importance[::50], importance[1] = 1e4, 0
+    plain, fitted = (
+        ((quantize_weight(weight, "int4", each).dequantize() - weight).double().square() * importance).sum(1)
+        for each in (None, importance)
+    )
+    assert fitted.median() < plain.median() / 2 and (fitted <= plain * 1.01).all()
+    for format, bad in [("nvfp4", importance), ("int4", importance[1:]), ("int4", -importance)]:
+        with pytest.raises(ValueError, match="importance"):
+            quantize_weight(weight, format, bad)

@@ -156,3 +156,19 @@ def test_int4_keeps_to_its_limit_once_the_length_varies():
     for count, is_rounded in [(4, True), (7, True), (300, False), (256, True), (257, False)]:
         x = rows(count)
         assert (relative_error(model(x), exact(x)) > ROUNDING) == is_rounded
+
+
+@torch.no_grad()
+def test_int4_calibrates_a_language_model_unnoticed():
+    errors, ids = [], tokens(1, 8)
+    for is_hooked in (True, False):
+        model, calls = decoder(dtype=HALF, num_hidden_layers=1, intermediate_size=96).eval(), []
+        model.model.embed_tokens.weight[:, ::32] = 3  # as in trained models, a few channels are large on any token
+        model.model.embed_tokens.weight[:, 0] *= -1
+        exact, state = model(ids).logits.double(), torch.get_rng_state()
+        hook = model.model.norm.register_forward_hook(lambda *_, calls=calls: calls.append(1)) if is_hooked else None
+        remedied(model, ["int4"])
+        assert not calls and torch.equal(state, torch.get_rng_state())
+        hook and hook.remove()
+        errors.append(relative_error(model(ids).logits, exact))
+    assert errors[1] < 0.8 * errors[0]

@@ -99,16 +99,16 @@ def test_copies_go_with_the_memory_of_their_weight():
     assert sum(memory[0][1] == (13, 8) for _, memory in weight_cache._in_use) == 1
 
 
-def test_generate_checks_the_weights_for_the_prompt_and_the_first_token(monkeypatch):
+def test_generate_checks_the_weights_once(monkeypatch):
     imitate_graphs(monkeypatch)
     monkeypatch.setattr(decode_step, "CAPTURED_ON", (DEVICE,))
     model, ids = decoder(dtype=torch.float32, use_cache=True, num_hidden_layers=1).eval(), tokens(1, 5)
     remedied(model, ["watching", "static-cache"])
     model.generate(ids, max_new_tokens=12, min_new_tokens=12)
-    checks, check = [], weight_cache._bring_up_to_date
-    monkeypatch.setattr(weight_cache, "_bring_up_to_date", lambda *args: checks.append(1) or check(*args))
+    checks, check = [], weight_cache.Checksums.__call__
+    monkeypatch.setattr(weight_cache.Checksums, "__call__", lambda *args: checks.append(1) or check(*args))
     for count in (4, 12):
         checks.clear(), MADE.clear()
         model.lm_head.weight.data.neg_()
         model.generate(ids, max_new_tokens=count, min_new_tokens=count)
-        assert (len(checks), len(MADE)) == (2, 1)
+        assert (len(checks), len(MADE)) == (1, 1)

@@ -13,14 +13,13 @@ from torch.fx import GraphModule
 
 from ceiling_scout.catalog import DOUBTFUL
 from ceiling_scout.compat.dynamo import is_static_input
-from ceiling_scout.compat.modules import hook_tables
 from ceiling_scout.compat.torch import LazyGraphModule
 from ceiling_scout.optimizer.fx.canonical import canonicalize
 from ceiling_scout.optimizer.fx.checkpoints import own_bodies, with_real_checkpoints
 from ceiling_scout.optimizer.fx.dataflow import Dataflow, rebinds_data, writes_in_checkpoints
 from ceiling_scout.optimizer.fx.nodes import copy_of
 from ceiling_scout.optimizer.fx.views import return_shared_bases
-from ceiling_scout.optimizer.hooks import is_users_hook
+from ceiling_scout.optimizer.hooks import has_user_hooks
 from ceiling_scout.optimizer.pipeline import known_remedies, make_remedies
 from ceiling_scout.optimizer.remedy import Remedy, Runnable
 from ceiling_scout.optimizer.runtime.fallback import Fallback
@@ -83,7 +82,7 @@ class Rewriter:
         flow, remedies = Dataflow(traced), self.remedies
         buffers = {id(buffer) for buffer in self.model.buffers()}
         stored = [isinstance(arg, torch.nn.Parameter) or id(arg) in buffers for arg in args]
-        if flow.is_random and _has_user_hooks(self.model):
+        if flow.is_random and has_user_hooks(self.model):
             # They may ask for an intermediate's gradient, which only the graph as traced can give.
             # With no gradients too: a reentrant checkpoint runs it so first, and needs the same masks both times.
             remedies = [remedy for remedy in remedies if not remedy.redraws]
@@ -110,11 +109,6 @@ def _built_at_first_call(build: Callable[[Sequence[Any]], Runnable]) -> Runnable
         return built[0](*args)
 
     return run
-
-
-def _has_user_hooks(model: torch.nn.Module) -> bool:
-    parts = (module for module in model.modules() if module is not model)
-    return any(is_users_hook(hook) for part in parts for table in hook_tables(part) for hook in table.values())
 
 
 def _build(graph: GraphModule, remedies: Sequence[Remedy], rewriter: Rewriter) -> Runnable:

@@ -19,6 +19,12 @@ def is_users_hook(hook: Any) -> bool:
     return (getattr(hook, "__module__", None) or "").partition(".")[0] not in _LIBRARIES
 
 
+def has_user_hooks(model: torch.nn.Module) -> bool:
+    """On its submodules."""
+    parts = (module for module in model.modules() if module is not model)
+    return any(is_users_hook(hook) for part in parts for table in hook_tables(part) for hook in table.values())
+
+
 @contextmanager
 def users_hooks_off(model: torch.nn.Module) -> Iterator[int]:
     """On the model, its weights and their optimizers, and the global ones. Yields how many there were."""

@@ -82,8 +82,11 @@ class QuantizedWeight(NamedTuple):
 
 
 @torch.no_grad()
-def quantize_weight(weight: Tensor, format: str) -> QuantizedWeight:
-    """Round a matrix of outputs × inputs to a format of `ceiling-scout weights --formats`, and pack it."""
+def quantize_weight(weight: Tensor, format: str, importance: Tensor | None = None) -> QuantizedWeight:
+    """Round a matrix of outputs × inputs to a format of `ceiling-scout weights --formats`, and pack it.
+
+    For `int4`, `importance` is the mean square of each input. The large inputs' weights are then rounded more closely.
+    """
     if format not in FORMATS:
         raise ValueError(f"No kernel takes the format {format!r}. Choose from: {', '.join(FORMATS)}.")
     if weight.ndim != 2 or not weight.numel() or not weight.is_floating_point() or weight.element_size() < 2:
@@ -93,12 +96,15 @@ def quantize_weight(weight: Tensor, format: str) -> QuantizedWeight:
     amax = torch.stack(weight.aminmax()).abs().max().float()
     if not amax < _MAX_WEIGHT:
         raise ValueError(f"weight must be finite and under 2^100, but its largest magnitude is {amax.item()}.")
+    if importance is not None:
+        importance = _padded_importance(importance, weight, format)
     prepare_counters(weight.device)
     height, width = (BLOCK, BLOCK) if format == FP8_BLOCKS else (BAND, LAYOUTS[format].step)
     factor, parts = _factor(amax, format), []
     for rows in weight.split(height * max(1, _VALUES_AT_ONCE // (height * weight.shape[1]))):
         edges = (0, -rows.shape[1] % width, 0, -len(rows) % height)  # repeating the edge changes no group's range
-        groups = quantize.quantize_groups(pad(rows[None].float(), edges, "replicate")[0].contiguous(), format, amax)
+        whole = pad(rows[None].float(), edges, "replicate")[0].contiguous()
+        groups = quantize.quantize_groups(whole, format, amax, importance)
         if format == FP8_BLOCKS:
             parts.append((groups.codes, groups.scales))
         else:
@@ -106,6 +112,18 @@ def quantize_weight(weight: Tensor, format: str) -> QuantizedWeight:
     codes, scales = (torch.cat(tensors).contiguous() for tensors in zip(*parts, strict=True))
     codes = codes.view(torch.float8_e4m3fn) if format == FP8_BLOCKS else codes
     return QuantizedWeight(format, (weight.shape[0], weight.shape[1]), codes, scales, factor)
+
+
+def _padded_importance(importance: Tensor, weight: Tensor, format: str) -> Tensor:
+    """No input counts for nothing: other data may use it."""
+    if (
+        format != "int4"
+        or importance.shape != weight.shape[1:]
+        or not (importance.isfinite() & (importance >= 0)).all()
+    ):
+        raise ValueError(f"importance is for int4, and must be {weight.shape[1]} finite values, none negative.")
+    relative = (importance.double() / importance.max().double()).nan_to_num().to(weight.device, torch.float32)
+    return pad(relative, (0, -len(relative) % group_of(format))) + (relative.median() / 100).clamp_min(1e-12)
 
 
 def _factor(amax: Tensor, format: str) -> Tensor:

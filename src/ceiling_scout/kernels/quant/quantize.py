@@ -18,6 +18,7 @@ from ceiling_scout.costs.quantized.schemes import SCHEMES
 MIN_SCALE = torch.finfo(torch.float32).tiny  # for groups of zeros
 
 _INT4_STEPS = 15
+_FITTING_ROUNDS = 8
 _E8M0_RANGE = 127
 _FP32_MANTISSA_BITS = 23
 
@@ -28,14 +29,16 @@ class Groups(NamedTuple):
     offsets: Tensor | None = None
 
 
-def quantize_groups(matrix: Tensor, name: str, tensor_amax: Tensor) -> Groups:
-    """For finite float32 that holds whole groups."""
+def quantize_groups(matrix: Tensor, name: str, tensor_amax: Tensor, importance: Tensor | None = None) -> Groups:
+    """For finite float32 that holds whole groups. INT4's ranges are fitted to the columns' `importance`, if given."""
     scheme, (rows, columns) = SCHEMES[name], matrix.shape
     height, width = scheme.group[0], scheme.group[1] or columns
     groups = matrix.view(rows // height, height, columns // width, width)
     if scheme.floats is None:
         offsets = groups.amin((1, 3), keepdim=True).bfloat16().float()
         scales = fitted_scales(groups.amax((1, 3), keepdim=True) - offsets, _INT4_STEPS).bfloat16().float()
+        if importance is not None:
+            scales, offsets = _fitted_ranges(groups, scales, offsets, importance.view(1, 1, -1, width))
         steps = torch.minimum((groups - offsets).clamp_min(0), _INT4_STEPS * scales) / scales
         return Groups(steps.round().to(torch.uint8).view_as(matrix), scales[:, 0, :, 0], offsets[:, 0, :, 0])
     element, amax = scheme.floats[0], groups.abs().amax((1, 3), keepdim=True)
@@ -46,6 +49,25 @@ def quantize_groups(matrix: Tensor, name: str, tensor_amax: Tensor) -> Groups:
     else:
         scales = divisors = mx_scales(amax, name) if name.startswith("mx") else fitted_scales(amax, element.largest)
     return Groups(encode(groups / divisors, element).view_as(matrix), scales[:, 0, :, 0])
+
+
+def _fitted_ranges(groups: Tensor, scales: Tensor, offsets: Tensor, importance: Tensor) -> tuple[Tensor, Tensor]:
+    """In turns: round to the grid, then fit the grid to those codes by weighted least squares. The best one stays."""
+    share, first = importance / importance.sum(3, keepdim=True), scales
+    mean = (groups * share).sum(3, keepdim=True)
+    weighted, best = (groups - mean).mul_(share), torch.stack([torch.full_like(scales, math.inf), scales, offsets])
+    for _ in range(_FITTING_ROUNDS):
+        steps = (groups - offsets).div_(scales)
+        codes = steps.round().clamp_(0, _INT4_STEPS)
+        error = steps.sub_(codes).square_().mul_(share).sum(3, keepdim=True) * (scales / first).square()
+        best = torch.where(error < best[0], torch.stack([error, scales, offsets]), best)
+        mean_code = (codes * share).sum(3, keepdim=True)
+        covariance = (codes.sub_(mean_code) * weighted).sum(3, keepdim=True)
+        slope = covariance / codes.square_().mul_(share).sum(3, keepdim=True)
+        slope = slope.clamp(first / 2, first * 1.5).clamp_min(MIN_SCALE)  # the layout has that much room
+        scales = torch.where(slope.isnan(), scales, slope).bfloat16().float()
+        offsets = (mean - scales * mean_code).bfloat16().float()
+    return best[1], best[2]
 
 
 def fitted_scales(amax: Tensor, largest: float) -> Tensor:

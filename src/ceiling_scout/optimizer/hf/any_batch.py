@@ -23,6 +23,10 @@ class AnyBatch:
     def __init__(self, forward: Runnable, part: Runnable | None = None) -> None:
         self._forward, self._part, self._is_one_graph = forward, part, True
 
+    @property
+    def is_one_graph(self) -> bool:
+        return self._is_one_graph
+
     def __call__(self, inputs_of: Callable[[Shown], dict[str, Any]], stand_ins: StandIns | None = None) -> Any:
         if self._is_one_graph:
             stand_ins = stand_ins or StandIns()

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -23,6 +23,7 @@ from ceiling_scout.optimizer.hooks import is_users_hook
 from ceiling_scout.optimizer.install import calls_its_plan_directly, plan_of, reason_not_to_trace
 from ceiling_scout.optimizer.remedy import Runnable
 from ceiling_scout.optimizer.runtime.notices import Notices
+from ceiling_scout.optimizer.runtime.weight_cache import sharing_checks
 from ceiling_scout.utils.runtime import CUDA_GRAPHS
 
 MAX_STEPS = 32  # that are kept, each with a CUDA graph
@@ -43,6 +44,7 @@ class _Call:
     step: DecodeStep | None = None
     layout: Hashable = None
     is_given_up: bool = False
+    checked: set[object] = field(default_factory=set)  # for the prompt, and so good for the first step
     length: int = 0  # of the cache, with the steps that it has not yet been shown
 
 
@@ -121,7 +123,9 @@ class Decoder:
             if call.step:
                 call.step.reset()
             return as_written(forward, inputs) if call.is_given_up else forward(**inputs)
-        output = step(self._traced_step, inputs, length, not (has_hooks or call.runs_foreign_code))
+        is_unseen, checked, call.checked = not (has_hooks or call.runs_foreign_code), call.checked, set()
+        with sharing_checks(checked if is_unseen and self._prefill.is_one_graph else None):
+            output = step(self._traced_step, inputs, length, is_unseen)
         step.buffers.show(call.cache, length + 1)
         call.length, self.steps_taken = length + 1, self.steps_taken + 1
         return output
@@ -162,7 +166,8 @@ class Decoder:
 
     def _first_call(self, call: _Call, inputs: dict[str, Any]) -> Any:
         try:
-            return self._prefill(inputs, not call.keeps_cache)
+            with sharing_checks(call.checked):
+                return self._prefill(inputs, not call.keeps_cache)
         except torch.OutOfMemoryError:
             if any(static_cache.layers_of(call.cache)):
                 raise

@@ -22,6 +22,10 @@ class Prefill:
         self._takes_mask = "attention_mask" in inspect.signature(type(model).forward).parameters
         self._prompt, self._encoder = AnyBatch(forward), AnyBatch(forward, self._call_encoder)
 
+    @property
+    def is_one_graph(self) -> bool:
+        return self._prompt.is_one_graph
+
     def encode(self, inputs: dict[str, Any]) -> Any:
         if not _is_one_batch(inputs):
             return self._call_encoder(**inputs)

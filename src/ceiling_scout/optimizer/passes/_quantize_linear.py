@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import ClassVar
 
@@ -50,15 +50,23 @@ class QuantizedLinears(Remedy):
             return
         tables = {tuple(each.weight.shape) for each in self.model.modules() if isinstance(each, torch.nn.Embedding)}
         layers = {node: linear for node, linear in linears.items() if self._takes(node, linear, tables)}
-        quantize = partial(derive, _Quantized(self.format, False))
         for few in few_rows_groups(graph):
             fits = all(node in layers and _is_whole_tiles(linear) for node, linear in few.items())
-            if fits and fuse(few, quantize, format=self.format, max_quantized_rows=self.max_tokens):
+            if fits and fuse(few, partial(self.copy_of, False), format=self.format, max_quantized_rows=self.max_tokens):
                 self._quantized.update(id(fx.stored_tensor(layers.pop(node).weight)) for node in few)
         for group in _reading_one_input(layers):
             together = len(group) > 1 and _replace_together(group, self)
             replaced = [node for node in group if together or _replace(node, self)]
             self._quantized.update(id(fx.stored_tensor(layers[node].weight)) for node in replaced)
+
+    def copy_of(self, transposed: bool, *weights: Node) -> list[Node]:
+        """The tensors of the weights, stacked and quantized."""
+        importance = self.importance_for(weights[0])
+        fits = importance is not None and len(importance) == fx.example(weights[0]).shape[not transposed]
+        return derive(_Quantized(self.format, transposed, fits, importance if fits else None), *weights)
+
+    def importance_for(self, weight: Node) -> Tensor | None:
+        return None
 
     def _takes(self, node: Node, linear: Linear, tables: set[tuple[int, ...]]) -> bool:
         """A layer shaped as an embedding table makes the logits, where an error goes straight into the answer."""
@@ -116,10 +124,13 @@ _quantized_linear = define_op(
 class _Quantized:
     format: str
     transposed: bool
+    is_calibrated: bool
+    importance: Tensor | None = field(compare=False)
 
     def __call__(self, *weights: Tensor) -> tuple[Tensor, ...] | None:
         try:
-            return quantize_weight(torch.cat([w.T if self.transposed else w for w in weights]), self.format)[2:]
+            stacked = torch.cat([weight.T if self.transposed else weight for weight in weights])
+            return quantize_weight(stacked, self.format, self.importance)[2:]
         except ValueError:  # not finite, which no format holds
             return None
 
@@ -151,7 +162,7 @@ def _quantized_call(nodes: list[Node], remedy: QuantizedLinears) -> Node | None:
     # Read afresh, since an earlier replacement may have changed a layer's input.
     linears = [linear for node in nodes if (linear := match_linear(node))]
     (x, _, bias, transposed), weights = linears[0], [linear.weight for linear in linears]
-    tensors = derive(_Quantized(remedy.format, transposed), *weights)
+    tensors = remedy.copy_of(transposed, *weights)
     if not tensors:
         return None
     options, graph = (transposed, fx.example(nodes[0]).dtype, remedy.format, remedy.max_tokens), nodes[0].graph

@@ -8,6 +8,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -67,11 +68,29 @@ def _memory_of(weights: Sequence[Tensor]) -> tuple[Any, ...]:
     return tuple((each.data_ptr(), each.shape, each.stride(), each.dtype, each.device) for each in weights)
 
 
+_CHECKED: ContextVar[set[object] | None] = ContextVar("checked", default=None)
+
+
+@contextmanager
+def sharing_checks(checked: set[object] | None) -> Iterator[None]:
+    """For calls between which nothing can write to a weight: copies that are in `checked` are not checked again."""
+    entered = _CHECKED.set(checked)
+    try:
+        yield
+    finally:
+        _CHECKED.reset(entered)
+
+
 def _bring_up_to_date(wanted: Sequence[tuple[_Copies, Sequence[Tensor]]], checksums: Checksums) -> None:
+    checked = _CHECKED.get()
+    if checked and checked.issuperset(copies for copies, _ in wanted):
+        return
     with _on_real_tensors():
         sums = iter(checksums([weight for _, weights in wanted for weight in weights]).tolist())
         for copies, weights in wanted:
             copies.follow(weights, [next(sums) for _ in weights])
+    if checked is not None:
+        checked.update(copies for copies, _ in wanted)
 
 
 @contextmanager
