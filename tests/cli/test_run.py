@@ -53,6 +53,27 @@ def test_arguments_output_and_exit_code_pass_through(cli, script):
     assert done.stdout.endswith("__main__ ['--steps', '9', '--json', '-h'] True\n")
 
 
+SERVING = """
+import threading
+def serve(rows):
+    thread = threading.Thread(target=torch.no_grad()(model), args=(x[:rows],))
+    thread.start()
+    thread.join()
+"""
+
+
+@pytest.mark.parametrize(
+    ("body", "rows", "calls"),
+    [
+        ("model(x)\nlist(map(serve, [7] * 6))", 7, 1),  # the main thread only warms the server up
+        ("for _ in range(12):\n    serve(7)\n    model(x)", 32, 4),  # the thread only helps
+    ],
+)
+def test_a_model_on_worker_threads_is_the_step_if_the_main_thread_has_none(cli, script, body, rows, calls):
+    report = json.loads(cli("run", "--json", script(SERVING + body)).stdout)
+    assert (calls_of(report, [rows, 64]), report["totals"]["step_clock"]) == (calls, "timed")
+
+
 def test_a_training_step_runs_from_optimizer_step_to_optimizer_step(cli, script, tmp_path):
     done = cli("run", "--json", "--steps", 3, "-o", tmp_path / "r.json", script(TRAINING + "print('done')"))
     report = json.loads(done.stdout)

@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -90,6 +91,8 @@ def run(
             if out is not None:
                 stored.save(report, out)
             save_html(html, report)  # before printing, which a closed pipe can stop
+            if running and stdout.isatty():
+                print(file=stdout)  # the script's progress bar may hold the line
             if as_json:
                 stdout.write(stored.to_json(report))
             else:
@@ -118,10 +121,10 @@ def run(
     exit_code = program.run()
     running = False
     exit_code = stopper.settled(exit_code)
-    if os.getpid() == process and not detector.finish() and not exit_code:
+    if os.getpid() == process and not detector.finish() and exit_code in (0, 128 + signal.SIGINT):
         progress(
-            f"Ceiling Scout saw no PyTorch step run more than {skip} times on the main thread of the script's own "
-            "process. Lower --skip, or call ceiling_scout.scout(step) in the script."
+            f"Ceiling Scout saw no PyTorch step run more than {skip} times in the script's own process. "
+            "Lower --skip, or call ceiling_scout.scout(step) in the script."
         )
     raise typer.Exit(exit_code or (2 if failures else 0))
 

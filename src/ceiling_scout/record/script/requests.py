@@ -1,4 +1,5 @@
-"""Tell the step detector of each request: an outermost call of `generate`, or of a diffusion pipeline."""
+"""Tell the step detector of each request: an outermost call of `generate`, of a diffusion pipeline, or of a model on
+a worker thread."""
 
 import functools
 import threading
@@ -15,6 +16,7 @@ from ceiling_scout.record.script.step_detector import StepDetector
 
 class Requests(threading.local):
     depth = 0  # 1 in a request, 2 in a call of a model within it
+    is_serving = False
 
     def __init__(self, detector: StepDetector) -> None:
         self._detector = detector
@@ -32,6 +34,15 @@ class Requests(threading.local):
             return function(*args, **kwargs)
         finally:
             self.depth = 1
+
+    def serve(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        self._detector.begin_worker_call()
+        self.is_serving = True
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self.is_serving = False
+            self._detector.end_request()
 
     def _watched(self, plain: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(plain)

@@ -28,13 +28,15 @@ class Sign(IntEnum):
     """Weakest first: a stronger sign takes over as soon as it is seen."""
 
     LOOP = 0
-    CALL = 1
-    REQUEST = 2
-    OPTIMIZER = 3
+    WORKER = 1
+    CALL = 2
+    REQUEST = 3
+    OPTIMIZER = 4
 
 
 _A_STEP_IS = {
     Sign.LOOP: "one turn of the loop at line {key} of the script",
+    Sign.WORKER: "one call of the model on a worker thread",
     Sign.CALL: "the time from one call of the model to the next",
     Sign.REQUEST: "one request: a whole call of generate or of a pipeline",
     Sign.OPTIMIZER: "the time from one optimizer step to the next",
@@ -74,6 +76,7 @@ class StepDetector:
         self.captures: CaptureWatch | None = None
         self._lock = threading.RLock()
         self._requests = self._request_calls = 0
+        self._worker_calls = 0  # since the main thread's last call of a model
         self._requesting: int | None = None  # the thread whose request is being recorded or timed
 
     def see(self, sign: Sign, key: int) -> None:
@@ -82,6 +85,10 @@ class StepDetector:
     def begin_request(self) -> None:
         """On any thread, since a request ends on the one where it began."""
         self._guarded(self._begin_request, any_thread=True)
+
+    def begin_worker_call(self) -> None:
+        """Ended by `end_request`. A server's threads come and go, so each call stands alone, as a request does."""
+        self._guarded(self._begin_worker_call, any_thread=True)
 
     def see_call_in_request(self) -> None:
         if self._requesting == threading.get_ident():
@@ -144,16 +151,34 @@ class StepDetector:
             return None
         number, self._requests = self._requests, self._requests + 1
         if number in (0, self._skip):
-            self._let_go()
-            note = "This was the script's first request, so its times include warm-up." * (number == 0)
-            self._following = _Candidate(Sign.REQUEST, 0, self._recorder(skip=0, steps=1), note=note)
-            self._following.recorder.boundary()
-        elif number == self._skip + 1 and self._following:
-            self._following.recorder.restart_clock()
-        else:
-            return None
-        self._strongest, self._requesting, self._request_calls = Sign.REQUEST, threading.get_ident(), 0
+            self._record_one(
+                Sign.REQUEST, "This was the script's first request, so its times include warm-up." * (number == 0)
+            )
+        elif number == self._skip + 1:
+            self._time_one(Sign.REQUEST)
         return None
+
+    def _begin_worker_call(self) -> None:
+        """These take over only while the main thread calls no model, as once it has warmed a server up."""
+        is_taken = self._following and self._following.recorder.is_recording
+        if is_taken or self.expects_training or self._strongest > Sign.CALL:
+            return
+        number, self._worker_calls = self._worker_calls, self._worker_calls + 1
+        if number == max(self._skip, 1):
+            self._record_one(Sign.WORKER)
+        else:
+            self._time_one(Sign.WORKER)
+
+    def _record_one(self, sign: Sign, note: str = "") -> None:
+        self._let_go()
+        self._following = _Candidate(sign, 0, self._recorder(skip=0, steps=1), note=note)
+        self._following.recorder.boundary()
+        self._strongest, self._requesting, self._request_calls = sign, threading.get_ident(), 0
+
+    def _time_one(self, sign: Sign) -> None:
+        if self._following and self._following.sign is sign:
+            self._following.recorder.restart_clock()
+            self._requesting, self._request_calls = threading.get_ident(), 0
 
     def _end_request(self) -> None:
         self._requesting = None
@@ -164,6 +189,7 @@ class StepDetector:
 
     def _see(self, sign: Sign, key: int) -> None:
         self._calls += sign is Sign.CALL
+        self._worker_calls = 0
         if sign >= self._strongest:
             self._turn(sign, key)
         elif self._strongest is Sign.OPTIMIZER and self._calls > self._calls_before:

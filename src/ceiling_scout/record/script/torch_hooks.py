@@ -39,10 +39,14 @@ def watch_torch(detector: StepDetector) -> None:
                 return function(*args, **kwargs)
             if requests.depth:
                 return requests.call(function, args, kwargs)
-            if depth or threading.get_ident() != detector.thread:
+            if depth or requests.is_serving:
                 return function(*args, **kwargs)
             callee: Any = args[0] if is_method else function
-            if (not is_method or has_weights(callee)) and not ops_are_intercepted():
+            is_model = (not is_method or has_weights(callee)) and not ops_are_intercepted()
+            if threading.get_ident() != detector.thread:
+                is_served = is_model and current_graph_task_id() == -1  # autograd's threads recompute checkpoints
+                return requests.serve(function, args, kwargs) if is_served else function(*args, **kwargs)
+            if is_model:
                 detector.see(Sign.CALL, id(callee))
             depth += 1
             try:
@@ -56,7 +60,9 @@ def watch_torch(detector: StepDetector) -> None:
         if model is None:
             return functools.partial(compile_watched, **options)
         compiled = compile_plain(model, **options)
-        keep_from_dynamo(torch.nn.Module.__call__, Requests.call, after_step, loops.announce, after_turn)
+        keep_from_dynamo(
+            torch.nn.Module.__call__, Requests.call, Requests.serve, after_step, loops.announce, after_turn
+        )
         return compiled if isinstance(compiled, torch.nn.Module | type) else watched(compiled, is_method=False)
 
     def after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
