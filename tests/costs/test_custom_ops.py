@@ -51,3 +51,22 @@ def test_packed_attention_is_counted_as_equal_sequences():
     costs = [cost("varlen_attention", x, x, x, starts, 128, *window, 0.0, 0.1) for window in windows]
     assert [each and each.flops for each in costs] == [whole, whole // 2, None]
     assert cost("varlen_attention_backward", *[x] * 5, None, None, starts, 128, -1, -1, 0.0, 0.1).flops == 2.5 * whole
+
+
+def test_adapters_count_as_the_gemms_that_they_stand_for():
+    def matrices(*shapes):
+        return tuple(Tensor(shape, "bfloat16") for shape in shapes)
+
+    def flops(op, *args):
+        return count(Call(f"ceiling_scout::{op}", args)).flops // (2 * 10)
+
+    x, hidden = matrices((10, 64), (10, 256))
+    weights, downs = matrices((256, 64), (256, 64), (64, 256)), matrices((8, 64), (8, 64), (8, 256))
+    ups, frozen, adapter = matrices((256, 8), (256, 8), (64, 8)), 256 * 64, 8 * (64 + 256)
+    assert flops("lora", x, weights[:2], (), downs[:2], ups[:2]) == 2 * (frozen + adapter)
+    last = flops("lora_gated_last", hidden, weights[2], (), None, ups[2])
+    assert flops("lora_gated", x, weights, (), downs, ups) + last == 3 * (frozen + adapter)
+    assert (
+        flops("lora_gated_backward", x, True, x, (hidden,) * 2, None, weights, downs, ups) == 3 * frozen + 6 * adapter
+    )
+    assert flops("weight_gradient", hidden, x) == frozen

@@ -216,7 +216,8 @@ def _linear_cross_entropy(
     problem = Gemm(target.elements, *weight.shape, batch=1 + sum(mask[:2]))  # type: ignore[misc]
     flops = gemm_flops(problem.m, problem.n, problem.k, problem.batch)
     outputs = [_LOSS, *wanted([x, weight, Tensor(weight.shape[:1], weight.dtype)], mask)]
-    return cost_of("loss", flops, (x, weight, bias, target), outputs, dtype=x.dtype, problem=problem)
+    assumed = "A fused last layer and loss is counted as if every token had a label, though it may skip the others."
+    return cost_of("loss", flops, (x, weight, bias, target), outputs, dtype=x.dtype, problem=problem, assumed=assumed)
 
 
 # Elementwise. The rotary kernel is its own backward: two multiplies and an add for each rotated value.
@@ -236,6 +237,62 @@ def _gated_act_backward(grad: Tensor, gate: Tensor, up: Tensor) -> Cost:
 def _rotary(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, dtype: Arg = None) -> Cost:
     rotated = (q.elements + k.elements) // q.shape[-1] * cos.shape[-1]
     return cost_of("elementwise", 3 * rotated, (q, k, cos, sin), [like(x, named_dtype(dtype, x.dtype)) for x in (q, k)])
+
+
+@FORMULAS.of("ceiling_scout::norm_rotary", "q k q_weight k_weight cos sin _ dtype")
+@FORMULAS.of("ceiling_scout::norm_rotary_backward", "q k q_weight k_weight cos sin grad_q grad_k")
+def _norm_rotary(q: Tensor, k: Tensor, dtype: Arg = None, **also_read: Tensor) -> Cost:
+    flops = (q.elements + k.elements) * (14 if "grad_q" in also_read else 7)
+    return cost_of("norm", flops, (q, k, *also_read.values()), [like(x, named_dtype(dtype, x.dtype)) for x in (q, k)])
+
+
+# Low-rank adapters with their frozen layers, and a gradient in float32. Each value of a matrix meets each row once.
+
+Matrices = tuple[Tensor, ...]
+
+
+def _products(x: Tensor, matrices: Matrices, reads: tuple[Arg, ...], outputs: list[Tensor]) -> Cost:
+    """Its problem is the one GEMM with as much work."""
+    (rows, width), values = x.shape, sum(matrix.elements for matrix in matrices)
+    problem = Gemm(rows, max(1, values // width), width)
+    return cost_of("gemm", useful_flops(rows, values), (x, *reads), outputs, dtype=x.dtype, problem=problem)
+
+
+def _results_of(x: Tensor, weights: Matrices) -> list[Tensor]:
+    return [Tensor((x.shape[0], weight.shape[0]), x.dtype) for weight in weights]
+
+
+@FORMULAS.of("ceiling_scout::lora", "x weights _ downs ups")
+def _lora(x: Tensor, weights: Matrices, downs: Matrices, ups: Matrices) -> Cost:
+    return _products(x, matrices := (*weights, *downs, *ups), matrices, _results_of(x, weights))
+
+
+@FORMULAS.of("ceiling_scout::lora_gated", "x weights _ downs ups")
+def _lora_gated(x: Tensor, weights: Matrices, downs: Matrices, ups: Matrices) -> Cost:
+    matrices = (*weights[:2], *downs, *ups[:2])
+    return _products(x, matrices, matrices, _results_of(x, (*weights[:2], weights[0])))
+
+
+@FORMULAS.of("ceiling_scout::lora_gated_last", "x weight _ _ up")
+def _lora_gated_last(x: Tensor, weight: Tensor, up: Tensor) -> Cost:
+    return _products(x, (weight, up), (weight, up), _results_of(x, (weight,)))
+
+
+@FORMULAS.of("ceiling_scout::lora_backward", "x for_x grads _ weights downs ups")
+@FORMULAS.of("ceiling_scout::lora_gated_backward", "x for_x grads factors _ weights downs ups")
+def _lora_backward(
+    x: Tensor, for_x: bool, grads: Arg, weights: Matrices, downs: Matrices, ups: Matrices, factors: Matrices = ()
+) -> Cost:
+    adapters, frozen = (*downs, *ups), weights if for_x else weights[2:] if factors else ()
+    outputs = [*wanted([x], [for_x]), *map(like, adapters)]
+    return _products(x, (*frozen, *adapters, *adapters), (grads, factors, frozen, adapters), outputs)
+
+
+@FORMULAS.of("ceiling_scout::weight_gradient", "rows x")
+def _weight_gradient(rows: Tensor, x: Tensor) -> Cost:
+    problem = Gemm(rows.shape[1], x.shape[1], x.shape[0])
+    flops, result = gemm_flops(problem.m, problem.n, problem.k), Tensor((problem.m, problem.n), "float32")
+    return cost_of("gemm", flops, (rows, x), [result], dtype=x.dtype, problem=problem)
 
 
 # Gather and scatter. A row counts once however many edges read it, as if the cache held every one.
