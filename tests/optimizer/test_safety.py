@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 import ceiling_scout as cs
 from ceiling_scout.optimizer.install import RemediedForward, install
 from ceiling_scout.optimizer.pipeline import known_remedies, make_remedies
-from ceiling_scout.optimizer.verify import checker
+from ceiling_scout.optimizer.verify import checker, reference
 from ceiling_scout.optimizer.verify.snapshot import SavedTensor, preserved
 
 
@@ -178,6 +178,24 @@ def test_a_second_ctrl_c_waits_until_state_is_restored(monkeypatch):
     finally:
         signal.signal(signal.SIGINT, handler)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("checkpoints", [False, True])
+def test_short_of_memory_the_reference_keeps_no_wide_copy_of_a_frozen_weight(checkpoints, monkeypatch):
+    monkeypatch.setattr(reference, "MIN_LARGE_VALUES", 1024)
+    model, ids, moved, to_host = decoder(dtype=torch.float16).train(), tokens(2, 9), [], torch.Tensor.cpu
+    monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: moved.append(tensor.numel()) or to_host(tensor))
+    learned = [weight for weight in model.parameters() if weight.requires_grad_(weight.ndim == 1).requires_grad]
+    if checkpoints:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+
+    def gradients(in_little_memory):
+        with reference.widened(model, torch.float32, in_little_memory, trains=True):
+            assert (model.lm_head.weight.dtype == torch.float16) == in_little_memory
+            return torch.autograd.grad(model(ids, labels=ids).loss, learned)
+
+    torch.testing.assert_close(gradients(True), gradients(False))
+    assert moved and max(moved) < 64 * 64
 
 
 def test_a_reference_that_runs_out_of_memory_is_made_with_activations_on_the_host():

@@ -16,7 +16,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from ceiling_scout.compat.patches import backward_within
 from ceiling_scout.optimizer.install import remedied_within
 from ceiling_scout.optimizer.remedy import Runnable, model_device
-from ceiling_scout.optimizer.verify.reference import activations_on_the_host, reference_dtype, widened
+from ceiling_scout.optimizer.verify.reference import reference_dtype, widened
 from ceiling_scout.optimizer.verify.routing import Routing
 from ceiling_scout.optimizer.verify.run import DeterministicRun, Inputs, Outcome, Step
 from ceiling_scout.optimizer.verify.snapshot import Snapshot
@@ -53,7 +53,7 @@ class AccuracyChecker:
         # Eager can be nearly exact by luck, so it is credited with that much error.
         self._rounding = max(MIN_ROUNDING, *(torch.finfo(each).eps / 2 for each in (*dtypes, self.autocast) if each))
         try:
-            self._reference = self._run_wide(model)
+            self._reference = self._run_wide(model, trains=any(map(_is_gradient, eager)))
             snapshot.restore()  # else optimizer state made in the wider type would stay
             torch.cuda.empty_cache()  # no later run has a use for blocks of those sizes
             self._eager = self._eagers_distances(model.forward, eager)
@@ -143,10 +143,10 @@ class AccuracyChecker:
         values = sum(self._reference[name].numel() for name in names)
         return math.hypot(*(self._eager[name].size for name in names)) / math.sqrt(values or 1)
 
-    def _run_wide(self, model: torch.nn.Module) -> dict[str, Tensor]:
+    def _run_wide(self, model: torch.nn.Module, trains: bool) -> dict[str, Tensor]:
         def run(offloaded: bool) -> dict[str, Tensor]:
             self._snapshot.restore()
-            with activations_on_the_host() if offloaded else nullcontext(), widened(model, self.dtype):
+            with widened(model, self.dtype, offloaded, trains):
                 outcome = self._runner.run(model.forward, around_call=self._routing.recording())
             return {name: x.cpu() for name, x in self._results(outcome).items()}
 

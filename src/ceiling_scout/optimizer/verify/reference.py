@@ -1,6 +1,8 @@
 """Run an unchanged step in a wider float type, as the reference that errors are measured against."""
 
+import functools
 import math
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any
@@ -12,10 +14,11 @@ from torch.overrides import TorchFunctionMode
 
 from ceiling_scout.compat.modules import own_parameters
 from ceiling_scout.compat.patches import autocast_disabled, backward_within, grad_scaler_wrapped
-from ceiling_scout.compat.torch import DisableTorchFunction, tree_leaves, tree_map
+from ceiling_scout.compat.torch import DisableTorchFunction, tree_leaves, tree_map, version_of
 from ceiling_scout.hardware.precision import float32_as
 from ceiling_scout.utils.runtime import find_instances, patch_attr
 
+MIN_LARGE_VALUES = 2**20
 _NARROWER = {
     torch.float32: (torch.float16, torch.bfloat16),
     torch.float64: (torch.float16, torch.bfloat16, torch.float32),
@@ -38,6 +41,7 @@ class _Widening(TorchFunctionMode):
     def __init__(self, dtype: torch.dtype, eager_dtype: torch.dtype) -> None:
         super().__init__()
         self._dtype, self._eager_dtype, self._narrower = dtype, eager_dtype, _NARROWER[dtype]
+        self.sources = weakref.WeakKeyDictionary[torch.UntypedStorage, Tensor]()  # of the weights that it has widened
 
     def _narrow(self, value: Any) -> Any:
         if isinstance(value, Tensor) and value.dtype == self._dtype:
@@ -58,7 +62,12 @@ class _Widening(TorchFunctionMode):
 
     def _widen(self, value: Any) -> Any:
         if isinstance(value, Tensor):
-            return value.to(self._dtype) if value.dtype in self._narrower else value
+            if value.dtype not in self._narrower:
+                return value
+            wide = value.to(self._dtype)
+            if isinstance(value, torch.nn.Parameter) and value.layout == torch.strided:
+                self.sources[wide.untyped_storage()] = value.detach()
+            return wide
         if type(value) in (list, tuple):  # by hand, since this is done for every op and `tree_map` is slow
             return type(value)(map(self._widen, value))
         return self._dtype if isinstance(value, torch.dtype) and value in self._narrower else value
@@ -107,19 +116,36 @@ def _with_heads_repeated(query: Tensor, *shared: Tensor) -> list[Tensor]:
     return [query, *(tensor.repeat_interleave(query.shape[-3] // tensor.shape[-3], -3) for tensor in shared)]
 
 
-def activations_on_the_host() -> AbstractContextManager[None]:
-    """Slow, but only one layer's saved tensors are then on the GPU at a time."""
-    pack = _unwidened(lambda tensor: (tensor.device, tensor.detach().cpu()))
-    return torch.autograd.graph.saved_tensors_hooks(pack, _unwidened(lambda saved: saved[1].to(saved[0])))
+def _activations_on_the_host(mode: _Widening) -> AbstractContextManager[None]:
+    """Slow, but only one layer's saved tensors are then on the GPU at a time. Of a weight, nothing more is kept."""
+
+    def pack(tensor: Tensor) -> Callable[[], Tensor]:
+        is_dense, device = tensor.layout == torch.strided, tensor.device
+        narrow = mode.sources.get(tensor.untyped_storage()) if is_dense and not version_of(tensor) else None
+        if narrow is not None:
+            dtype, layout = tensor.dtype, (tensor.shape, tensor.stride(), tensor.storage_offset())
+            return lambda: narrow.to(dtype).as_strided(*layout)
+        return functools.partial(tensor.detach().cpu().to, device)
+
+    return torch.autograd.graph.saved_tensors_hooks(_unwidened(pack), _unwidened(lambda unpack: unpack()))
+
+
+def _large_untrained_weights(model: torch.nn.Module, trains: bool) -> set[Tensor]:
+    """A recurrent layer compares its weights' type with its input's."""
+    owners = (module for module in model.modules() if not isinstance(module, torch.nn.RNNBase))
+    weights = (weight for module in owners for weight in own_parameters(module).values() if weight is not None)
+    return {each for each in weights if each.numel() >= MIN_LARGE_VALUES and not (trains and each.requires_grad)}
 
 
 @contextmanager
-def _wide_weights(model: torch.nn.Module, dtype: torch.dtype) -> Iterator[None]:
+def _wide_weights(model: torch.nn.Module, dtype: torch.dtype, left_narrow: set[Tensor]) -> Iterator[None]:
     # Changing a parameter's type cuts it off from DistributedDataParallel's hooks for good, so those get stand-ins.
     wrapped = {weight for wrapper in find_instances(DistributedDataParallel) for weight in wrapper.parameters()}
     stand_ins: dict[Tensor, torch.nn.Parameter] = {}
     with ExitStack() as stack:
         for tensor in (each for each in (*model.parameters(), *model.buffers()) if each.dtype in _NARROWER[dtype]):
+            if tensor in left_narrow:
+                continue
             if tensor in wrapped:
                 stand_ins[tensor] = torch.nn.Parameter(tensor.data.to(dtype), tensor.requires_grad)
             else:
@@ -132,12 +158,16 @@ def _wide_weights(model: torch.nn.Module, dtype: torch.dtype) -> Iterator[None]:
 
 
 @contextmanager
-def widened(model: torch.nn.Module, dtype: torch.dtype) -> Iterator[None]:
+def widened(model: torch.nn.Module, dtype: torch.dtype, in_little_memory: bool, trains: bool) -> Iterator[None]:
+    """`in_little_memory`, activations go to the host, and untrained weights are widened only as they are read."""
     narrow = (parameter.dtype for parameter in model.parameters() if parameter.dtype in _NARROWER[dtype])
     mode = _Widening(dtype, next(narrow, torch.float32))
 
     with ExitStack() as stack:
-        stack.enter_context(_wide_weights(model, dtype))
+        left_narrow = _large_untrained_weights(model, trains) if in_little_memory else set()
+        stack.enter_context(_wide_weights(model, dtype, left_narrow))
+        if in_little_memory:
+            stack.enter_context(_activations_on_the_host(mode))
         stack.enter_context(autocast_disabled())
         for device in ("cpu", "cuda"):
             stack.enter_context(torch.autocast(device, enabled=False)) if torch.is_autocast_enabled(device) else None
