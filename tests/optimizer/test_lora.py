@@ -121,8 +121,8 @@ def test_pefts_layers_under_autocast(options, calls):
             assert_close_as_eager(*three)
     assert tuple("".join(codes).count(name) for name in (".lora_linear.", ".lora_mlp.")) == calls
     idle = {remedy.name for remedy in forward.remedies if not remedy.summary()}
-    # DoRA may end the trace at each layer.
-    assert idle <= ({"lora", "gated-act"} if "use_dora" in options else {"gated-act"} if calls[1] else set())
+    assert idle == ({"lora"} if "use_dora" in options else {"gated-act"} if calls[1] else set())
+    assert len(forward.tracer.graphs) == 1
 
 
 def test_folded_dropout_is_the_dropout_of_its_remedy_alone():
@@ -166,3 +166,33 @@ def test_adapters_that_are_switched_off_or_merged():
     model.merge_adapter()
     torch.testing.assert_close(logits(), adapted, atol=1e-3, rtol=1e-3)
     assert forward.remedies[0].summary()
+
+
+def test_switching_between_adapters():
+    model, ids, seen = with_adapters(adapters=2), tokens(), []
+    forward, _ = remedied(model, REMEDIES)
+    for name in ("default", "1", "default"):
+        model.set_adapter(name)
+        found, expected = (logits_and_gradients(run, model, ids) for run in (model, forward.original))
+        assert all((ours - theirs).norm() < 0.02 * theirs.norm() for ours, theirs in zip(found, expected, strict=True))
+        seen.append(found[0])
+    assert torch.equal(seen[0], seen[2]) and not torch.allclose(seen[0], seen[1], atol=0.01)
+    assert forward.remedies[0].num_matches == 14
+
+
+def test_4_bit_layers_stay_and_what_is_around_them_is_rewritten(tmp_path):
+    peft, transformers = pytest.importorskip("peft"), pytest.importorskip("transformers")
+    bitsandbytes = pytest.importorskip("bitsandbytes")
+    decoder(dtype=torch.float16, num_hidden_layers=1).save_pretrained(tmp_path)
+    config = transformers.BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.float16
+    )
+    base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=config, device_map=DEVICE)
+    model = peft.get_peft_model(base, peft.LoraConfig(r=8, target_modules="all-linear", init_lora_weights=False))
+    assert sum(isinstance(module, bitsandbytes.nn.Linear4bit) for module in model.modules()) == 7
+    forward, _ = remedied(model.train(), REMEDIES)
+    for ids in (tokens(), tokens(3, 9)):
+        found, expected = (logits_and_gradients(run, model, ids) for run in (model, forward.original))
+        assert all((ours - theirs).norm() < 0.02 * theirs.norm() for ours, theirs in zip(found, expected, strict=True))
+    assert [remedy.name for remedy in forward.remedies if not remedy.summary()] == ["lora"]
+    assert len(forward.tracer.graphs) == 1 and not forward.notices.reasons

@@ -35,6 +35,13 @@ class TracedCall:
         is_constant = all(each.is_python_constant() for each in others.values())
         return {name: each.as_python_constant() for name, each in others.items()} if is_constant else None
 
+    def value_of(self, name: str) -> Any:
+        """The object behind an argument, such as a module; else None."""
+        return getattr(self._arguments[name].realize(), "value", None) if name in self._arguments else None
+
+    def trace_instead(self, function: Any) -> Any:
+        return private.UserFunctionVariable(function).call_function(self._translator, [], self._arguments)
+
     def guard_global(self, module: str, name: str) -> None:
         source = private.AttrSource(self._translator.import_source(module), name)
         private.VariableTracker.build(self._translator, getattr(sys.modules[module], name), source).realize()
@@ -47,7 +54,7 @@ class TracedCall:
 
 
 def intercepting_calls(intercept: Callable[[TracedCall], Any]) -> AbstractContextManager[None]:
-    """For the time of one trace. `intercept` returns the result of `as_node`, or None to have the function traced."""
+    """For one trace. `intercept` returns the result of `as_node` or `trace_instead`, or None to leave the call."""
     kind = private.UserFunctionVariable
     trace_into = kind.call_function
 

@@ -16,6 +16,7 @@ from ceiling_scout.compat.dynamo import CompileError, compile_with, forget_trace
 from ceiling_scout.optimizer.backend import Rewriter
 from ceiling_scout.optimizer.fx.checkpoints import with_real_checkpoints
 from ceiling_scout.optimizer.fx.nodes import copy_of
+from ceiling_scout.optimizer.hf.dora import tracing_through_dora
 from ceiling_scout.optimizer.hf.input_gradients import NonReentrant, tracing_through_input_gradients
 from ceiling_scout.optimizer.hf.loss import tracing_through_default_loss
 from ceiling_scout.optimizer.patterns.whole_calls import keeping_calls_whole
@@ -102,6 +103,7 @@ class Tracer:
             suppressing_errors(not rewriter.strict),
             tracing_through_default_loss(),
             keeping_calls_whole(),
+            tracing_through_dora(),
             tracing_through_input_gradients(rewriter.model),
         ):
             yield True

@@ -73,10 +73,18 @@ def _other_factor(gate: Node, nodes: list[Node]) -> Node | None:
         and fx.is_float_tensor(up)
         and fx.shape(up) == fx.shape(gate) == fx.shape(product) != ()
         and can_launch(fx.example(gate), fx.example(up))
-        and no_side_effects_between(nodes[0], product)
+        and (no_side_effects_between(nodes[0], product) or _is_out_of_reach(gate, nodes, product))
         and all(can_keep_for_backward(each, product) for each in (gate, up))
     )
     return up if fits else None
+
+
+def _is_out_of_reach(gate: Node, nodes: list[Node], product: Node) -> bool:
+    """Of whatever runs between, such as a 4-bit layer's autograd function."""
+    between = (node for node in gate.graph.nodes if nodes[0] < node < product and node not in nodes)
+    read = [fx.example(each) for node in between for each in node.all_input_nodes]
+    in_one_mode = len({fx.example(each).requires_grad for each in (gate, *nodes, product)}) == 1
+    return in_one_mode and not fx.share_memory(read, fx.example(gate))
 
 
 REMEDY = GatedAct
