@@ -12,7 +12,7 @@ def words(count):
 def by_definition(tensor):
     """In Python's integers."""
     data = bytes(tensor.flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8).tolist())
-    factors, total = op._factors(len(data), tensor.device).tolist(), 0
+    factors, total = op.random_factors(len(data), tensor.device).tolist(), 0
     for at in range(0, len(data), 4):
         word = int.from_bytes(data[at : at + 4].ljust(4, b"\0"), "little", signed=True)
         total += word * factors[at // 4 % op.BLOCK] * factors[op.BLOCK + at // 4 // op.BLOCK]

@@ -80,7 +80,7 @@ def test_a_captured_checkpoint_repeats_its_draws(draw, monkeypatch):
 
     imitate_graphs(monkeypatch)
     if DEVICE == "cpu":
-        monkeypatch.setattr(checkpoints, "_is_capturing", cudagraph._IS_CAPTURING.get)
+        monkeypatch.setattr(checkpoints, "is_capturing", cudagraph._IS_CAPTURING.get)
     model, masks = Checkpointed(), set()
     forward, _ = remedied(model, ["cuda-graph"])
     for _ in range(6):

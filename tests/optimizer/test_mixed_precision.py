@@ -2,9 +2,13 @@
 
 import pytest
 import torch
+from imitated_graphs import imitate_graphs
 from kernel_checks import DEVICE, assert_close_as_eager
 from small_models import decoder, remedied, tokens
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from ceiling_scout.kernels.ops.checksum.recast import Recast
+from ceiling_scout.optimizer.passes import cast_once
 
 REMEDIES = ["fused-norm", "merged-projections", "gated-act", "rotary", "fused-loss", "float32-gradients"]
 
@@ -24,7 +28,9 @@ def gradients(run, model, ids, autocast=True):
     with torch.autocast(DEVICE, torch.float16, enabled=autocast):
         loss = run(ids, labels=ids).loss
     with Casts() as casts:
-        return torch.autograd.grad(loss * 256, list(model.parameters())), casts.shapes
+        return torch.autograd.grad(
+            loss * 256, [each for each in model.parameters() if each.requires_grad]
+        ), casts.shapes
 
 
 @pytest.mark.parametrize("names", [REMEDIES, REMEDIES[1:]], ids=["all", "norms as traced"])
@@ -39,3 +45,36 @@ def test_no_gradient_of_a_weight_or_of_a_head_is_cast(names):
     shapes = {weight.shape for weight in model.parameters()} | {(2, 2, 40, 32), (2, 40, 2, 32)}
     assert not shapes.intersection(casts) and shapes.intersection(eagers_casts)
     assert ".norm_and_rotate_both." in codes[0] and ".layer_and_loss." in codes[0]
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_frozen_weights_are_cast_once_and_every_write_is_seen(checkpointed, monkeypatch):
+    monkeypatch.setattr(cast_once, "MIN_VALUES", 1024)
+    imitate_graphs(monkeypatch)
+    model, ids = decoder(dtype=torch.float32, num_hidden_layers=1).train(), tokens()
+    for weight in model.parameters():
+        weight.requires_grad_(weight.ndim == 1)
+    if checkpointed:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    forward, _ = remedied(model, ["cast-once", "cuda-graph"])
+    weight = model.model.layers[0].mlp.up_proj.weight
+    writes = [
+        lambda: weight.data[-1, -1:].add_(5),
+        lambda: weight.data.copy_(weight.flip(0)),
+        lambda: setattr(weight, "data", -weight.data),
+    ]
+    for write in [lambda: None] * 3 + writes:
+        write()
+        (found, _), (expected, _) = (gradients(run, model, ids) for run in (model, forward.original))
+        torch.testing.assert_close(found, expected, rtol=1e-2, atol=1e-2)
+    assert "8 frozen" in forward.remedies[0].summary() and forward.remedies[1].summary()
+
+
+def test_only_the_blocks_that_changed_are_cast_again():
+    tensors = [torch.randn(size, device=DEVICE) for size in (20000, 8)]
+    recast = Recast(tensors, torch.float16)
+    assert all(map(torch.equal, recast.copies, (each.half() for each in tensors)))
+    recast.copies[0].zero_()
+    tensors[0][9000] += 1
+    recast()
+    assert recast.copies[0].nonzero().flatten().tolist() == list(range(8192, 16384))

@@ -21,6 +21,7 @@ _WEIGHTS_MOVE = "FSDP gathers the weights at new addresses, which no CUDA graph 
 UNFIT_FOR_FSDP = {
     "cuda-graph": _WEIGHTS_MOVE,
     "static-cache": _WEIGHTS_MOVE,
+    "cast-once": "it would keep whole copies of sharded weights",
     "fused-optimizer": "it does not update sharded weights",
 }
 

@@ -14,6 +14,7 @@ PIPELINE = [
     "keep-activations",
     "unpad",
     "no-needless-mask",
+    "cast-once",
     "tf32",
     "bf16-autocast",
     "library-attention",

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ceiling_scout.compat.fx import checkpoint_context_fn
 from ceiling_scout.compat.torch import tag_activation_checkpoint
+from ceiling_scout.kernels.runtime.device import is_capturing
 from ceiling_scout.optimizer.fx.kept_draws import keeping_and_repeating
 from ceiling_scout.optimizer.fx.nodes import copy_of, stored_tensor
 
@@ -51,17 +52,13 @@ def with_real_checkpoints(graph: GraphModule) -> GraphModule:
 
 def _checkpoint(body: GraphModule, *args: Any, **options: Any) -> Any:
     options |= {"use_reentrant": False, "context_fn": checkpoint_context_fn(body)}
-    if _is_capturing():
+    if is_capturing():
         options["preserve_rng_state"] = False
         if body.meta.get("keeps_draws"):
             options["context_fn"] = keeping_and_repeating
     run = with_real_checkpoints(body).forward
     # It would refuse arguments that the body writes to, such as running statistics, and needs only their devices.
     return checkpoint(lambda *_: run(*args), *(each.new_empty(0) for each in _one_per_device(args)), **options)
-
-
-def _is_capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def _one_per_device(values: Iterable[Any]) -> list[torch.Tensor]:

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from ceiling_scout.compat.torch import CompileContext, TensorGuards, foreach_add_
 from ceiling_scout.kernels.ops.adam.op import AdamLaunch
+from ceiling_scout.kernels.runtime.device import is_capturing
 
 Group = dict[str, Any]
 Columns = Sequence[list[Tensor]]  # weights, gradients, first moments, second moments and step counters
@@ -22,11 +23,7 @@ grad_of = Tensor.grad.__get__  # type: ignore[union-attr]  # as it is, even whil
 
 def is_being_recorded() -> bool:
     """By the user's own torch.compile or CUDA graph, which would not repeat what we do on the host."""
-    return (
-        torch.compiler.is_compiling()
-        or CompileContext.try_get() is not None
-        or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
-    )
+    return torch.compiler.is_compiling() or CompileContext.try_get() is not None or is_capturing()
 
 
 class AdamStep:

@@ -25,7 +25,7 @@ REFERENCE_TILES = 2048  # taken at a time, which bounds the temporaries
 def reference(tensor: Tensor) -> Tensor:
     dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
     data = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
-    factors = _factors(len(data) // 4, data.device)
+    factors = random_factors(len(data) // 4, data.device)
     total = factors.new_zeros(())
     for tile in range(0, -(-len(data) // (4 * BLOCK)), REFERENCE_TILES):
         part = data[4 * BLOCK * tile : 4 * BLOCK * (tile + REFERENCE_TILES)]
@@ -65,7 +65,7 @@ class _Launch:
         programs = -(-rows[:, 1] // (BLOCK * TILES))
         rows[:, 2] = programs.cumsum() - programs
         owners = np.arange(len(rows), dtype=np.int32).repeat(programs)
-        self._programs, self._factors = len(owners), _factors(int(rows[:, 1].max()), device)
+        self._programs, self._factors = len(owners), random_factors(int(rows[:, 1].max()), device)
         self._owners, self._table = (
             torch.from_numpy(each).to(device, non_blocking=device.type == "cuda") for each in (owners, rows)
         )
@@ -89,7 +89,7 @@ def _is_whole_words(tensor: Tensor) -> bool:
     return is_plain and not (tensor.data_ptr() % 4 or tensor.nbytes % 4)
 
 
-def _factors(words: int, device: torch.device) -> Tensor:
+def random_factors(words: int, device: torch.device) -> Tensor:
     """Those of the places in a tile, and then those of the tiles."""
     return _random_odd(next_power_of_two(BLOCK + words // BLOCK + 1), device)
 

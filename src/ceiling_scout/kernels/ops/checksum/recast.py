@@ -1,0 +1,43 @@
+"""16-bit copies of float32 tensors, of which only the blocks whose checksum has changed are written again."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ceiling_scout.kernels.ops.checksum.op import random_factors
+
+BLOCK, TILES, NUM_WARPS = 1024, 8, 8  # a block is TILES tiles of BLOCK values
+
+
+def is_supported(tensor: Tensor) -> bool:
+    is_dense = tensor.dtype == torch.float32 and tensor.is_contiguous()
+    return is_dense and tensor.numel() % 8 == 0 and tensor.data_ptr() % 16 == 0
+
+
+class Recast:
+    """For tensors on one device. It holds only their addresses, so call it only while they are there."""
+
+    def __init__(self, tensors: Sequence[Tensor], dtype: torch.dtype) -> None:
+        self.copies = [torch.nn.Parameter(torch.empty_like(each, dtype=dtype), False) for each in tensors]
+        rows = np.array([(a.data_ptr(), b.data_ptr(), a.numel(), 0) for a, b in zip(tensors, self.copies, strict=True)])
+        programs, device = -(-rows[:, 2] // (BLOCK * TILES)), tensors[0].device
+        rows[:, 3] = programs.cumsum() - programs
+        owners = np.arange(len(rows), dtype=np.int32).repeat(programs)
+        self._owners, self._table = (torch.from_numpy(each).to(device) for each in (owners, rows))
+        self._factors, self._sums = random_factors(0, device), torch.empty_like(self._owners, dtype=torch.int64)
+        self(is_first=True)
+        if device.type == "cuda":
+            torch.cuda.current_stream(device).synchronize()  # another stream may be the next to read them
+
+    def __call__(self, is_first: bool = False) -> None:
+        """One launch, which reads every value. It never waits for the GPU."""
+        from ceiling_scout.kernels.ops.checksum.kernel import recast
+
+        with torch.cuda.device(self._sums.device) if self._sums.is_cuda else nullcontext():
+            recast[(len(self._sums),)](
+                self.copies[0], self._owners, self._table, self._factors, self._sums, int(is_first), BLOCK, TILES,
+                num_warps=NUM_WARPS,
+            )  # fmt: skip
