@@ -11,9 +11,11 @@ import torch.nn.functional as F
 from padded_batches import Dispatched, texts
 from small_models import DEVICE, VOCABULARY, decoder, remedied
 
+import ceiling_scout as cs
 from ceiling_scout.optimizer.install import RemediedForward
 from ceiling_scout.optimizer.padding import core, padded_call
 from ceiling_scout.optimizer.runtime.lazy_logits import LazyLogits
+from ceiling_scout.optimizer.search import strategy
 from ceiling_scout.optimizer.tracer import Tracer
 
 pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="a GPU has no variable-length kernel in float64")
@@ -268,3 +270,14 @@ def test_generate_keeps_its_padding():
     forward, _ = remedied(model, ["unpad"])
     assert torch.equal(model.generate(**batch, max_new_tokens=1), expected)
     assert forward.remedies[0].summary() is None
+
+
+@pytest.mark.parametrize("head", [lambda x, mask, ids: (x,), lambda x, mask, ids: (x, x[:, 0])], ids=["bare", "pooled"])
+def test_a_search_says_how_to_unpad_a_model_that_is_pooled_outside(head, monkeypatch, capsys):
+    only_unpad = {"unpad": strategy.known_remedies()["unpad"]}
+    monkeypatch.setattr(strategy, "known_remedies", lambda: only_unpad)
+    model, mask = Toy(head).float(), torch.arange(12) < torch.tensor([[12], [3], [5]])
+    ids = torch.randint(VOCABULARY, mask.shape)
+    cs.optimize(model, torch.no_grad()(lambda: (model(ids, mask)[0] * mask[..., None]).sum(1)))
+    printed = capsys.readouterr()
+    assert "--allow padding" in " ".join((printed.out + printed.err).split())

@@ -82,6 +82,10 @@ class Remedy:
         """What it has done to the model so far; None if it has found nothing to do."""
         raise NotImplementedError
 
+    def obstacle(self) -> str | None:
+        """Why it has done nothing, if the model had something for it to do."""
+        return None
+
     def can_be_left_out(self) -> bool:
         """Whether a search may time the others without it, once it has acted."""
         return True

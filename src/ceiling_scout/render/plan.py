@@ -12,7 +12,7 @@ from ceiling_scout.utils.text import duration
 # Reasons to drop a remedy that the user can act on. A plan stores its reasons as text alone.
 _WORTH_SHOWING = re.compile(
     "it would make the step|it failed with|it changed the results|in the final (check|timing)"
-    "|time budget|could trace no part|own torch.compile is as fast"
+    "|time budget|could trace no part|own torch.compile is as fast|--allow padding"
 )
 
 

@@ -44,6 +44,7 @@ class Unpad(Remedy):
     def __init__(self, model: torch.nn.Module) -> None:
         super().__init__(model)
         self._runners: list[_Runner] = []
+        self._unpackable: str | None = None
 
     def wrap(self, forward: Runnable) -> Runnable:
         def noting_a_cache(*args: Any, **kwargs: Any) -> Any:
@@ -64,9 +65,18 @@ class Unpad(Remedy):
             packed = PackedGraph(graph, zero_padding=bool(self.options.get("zeros")))
         except Unpackable as reason:
             logging.getLogger(__name__).info("A graph keeps its padding: %s.", reason)
+            self._unpackable = f"the model keeps any padding: {reason}"
             return None
         self._runners.append(_Runner(graph, packed, build, self.notices))
         return self._runners[-1]
+
+    def obstacle(self) -> str | None:
+        if any(runner.is_read_outside for runner in self._runners):
+            return (
+                "its padded outputs are read outside the model. If they are masked out there, pass --allow padding "
+                "(allow='padding'), which makes them zeros"
+            )
+        return self._unpackable
 
     def summary(self) -> str | None:
         if any(runner.cores for runner in self._runners):
@@ -85,6 +95,7 @@ class _Runner:
     def __init__(self, graph: GraphModule, packed: PackedGraph, build: Build, notices: Notices) -> None:
         self._graph, self._packed, self._build, self._notices = graph, packed, build, notices
         self.cores: dict[Bands, Runnable] = {}
+        self.is_read_outside = False  # the caller reads padded positions, or is bound to
         self._padded: Runnable | None = None
         self._plain: Runnable | None = None
         self._plain_calls = 0
@@ -114,6 +125,7 @@ class _Runner:
 
     def _may_pack(self) -> bool:
         if self._usage.reads >= MAX_READ_SCORE and not self._has_stopped:
+            self.is_read_outside = True
             self._stop('the padded positions of its outputs keep being read. With allow="padding" they are zeros')
         will_be_read = self._packed.returns_padding and _FILLS_A_CACHE.get() and not PADDING_IS_UNREAD.get()
         return not (self._has_stopped or will_be_read or DECODE_STEP.get() or is_capturing())
@@ -124,7 +136,8 @@ class _Runner:
         if PADDING_IS_UNREAD.get():
             return not batch.is_padded_on_the_right and (batch.bands in self.cores or len(self.cores) < MAX_CORES)
         if batch.padding and packed.returns_padding and packed.returns_only_padded and not _HAS_LABELS.get():
-            return False  # they are bound to be read
+            self.is_read_outside = True
+            return False
         if batch.bands in self.cores:
             return packed.is_symbolic or batch.padding >= MIN_PADDING or self._padded is None
         has_sequences_to_part = len(batch.offsets) - 1 > batch.shape[0]

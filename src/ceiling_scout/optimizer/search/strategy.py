@@ -112,7 +112,8 @@ class Search:
             weighed = [name for name in holders if self._weigh_memory(name, eager_bytes)]
             self._prune(self._spare_s(), known=weighed if _compiles(self.recipe) else tuple(self.gains))
             idle = self.recipe - set(self._active())
-            self.reasons |= dict.fromkeys(idle, IDLE)
+            obstacles = {remedy.name: remedy.obstacle() for remedy in self._best.remedies} if self._best else {}
+            self.reasons |= {name: obstacles.get(name) or IDLE for name in idle}
             self.recipe -= idle
         finally:
             for forward in self._forwards:
