@@ -29,7 +29,7 @@ q, weight = torch.ones(1, 9, 4, 128, dtype=torch.bfloat16, requires_grad=True), 
 results = norm_rotary(q, q, weight, weight, *[torch.ones(1, 9, 128)] * 2, 1e-6, q.dtype)
 torch.autograd.backward(results, [q, q])
 """)
-    assert len(kernels) == 2
+    assert len(kernels) == 3
     assert all(kernel["spilled_bytes"] == 0 and "ld.global.b16" not in kernel["ptx"] for kernel in kernels)
 
 

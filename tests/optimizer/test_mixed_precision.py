@@ -4,7 +4,7 @@ import pytest
 import torch
 from imitated_graphs import imitate_graphs
 from kernel_checks import DEVICE, assert_close_as_eager
-from small_models import decoder, remedied, tokens
+from small_models import decoder, padding_mask, remedied, tokens
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ceiling_scout.kernels.ops.checksum.recast import Recast
@@ -45,6 +45,17 @@ def test_no_gradient_of_a_weight_or_of_a_head_is_cast(names):
     shapes = {weight.shape for weight in model.parameters()} | {(2, 2, 40, 32), (2, 40, 2, 32)}
     assert not shapes.intersection(casts) and shapes.intersection(eagers_casts)
     assert ".norm_and_rotate_both." in codes[0] and ".layer_and_loss." in codes[0]
+
+
+def test_packed_and_grouped_heads_are_rotated_into_16_bits():
+    model, ids, codes = decoder("Qwen3", torch.float32, num_hidden_layers=1).train(), tokens(), []
+    forward, _ = remedied(model, ["unpad", "rotary"])
+    forward.remedies[1].build = lambda run, graph, _: codes.append(graph.code) or run
+    labels = ids.masked_fill(padding_mask() == 0, -100)
+    with torch.autocast(DEVICE, torch.float16):
+        losses = [run(ids, attention_mask=padding_mask(), labels=labels).loss for run in (model, forward.original)]
+    torch.testing.assert_close(*losses, rtol=2e-3, atol=0)
+    assert "torch.float16" in next(line for line in codes[0].splitlines() if ".norm_and_rotate_both." in line)
 
 
 @pytest.mark.parametrize("checkpointed", [False, True])

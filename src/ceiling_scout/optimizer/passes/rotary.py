@@ -92,9 +92,9 @@ def _fuse(first: RotarySite, second: RotarySite) -> bool:
         and no_side_effects_between(min(nodes), max(ends))
     ):
         return False
-    graph, casts = place.graph, [fx.only_user(end) for end in ends]
-    if all(each and is_cast(each) and no_side_effects_between(min(nodes), each) for each in casts):  # autocast's
-        ends = list(filter(None, casts))
+    graph, narrowed = place.graph, [_with_its_cast(end, min(nodes)) for end in ends]
+    if all(fx.example(end).element_size() == 2 for end in narrowed):
+        ends = narrowed
         nodes.update(ends)
     norms = [norm for site in (first, second) if (norm := _norm_before(site, heads_dim, place))]
     if len(norms) == 2 and norms[0].eps == norms[1].eps:
@@ -112,6 +112,12 @@ def _fuse(first: RotarySite, second: RotarySite) -> bool:
             substitute(end, fx.call(graph, operator.getitem, both, index))
     fx.remove(nodes)
     return True
+
+
+def _with_its_cast(end: Node, start: Node) -> Node:
+    """Autocast's, for the attention that alone reads it."""
+    user = fx.only_user(end)
+    return user if user and is_cast(user) and no_side_effects_between(start, user) else end
 
 
 def _norm_before(rotation: RotarySite, heads_dim: int, place: Node) -> NormSite | None:

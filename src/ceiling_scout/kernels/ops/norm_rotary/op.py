@@ -5,13 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ceiling_scout.kernels.common.column_sums import add_up
 from ceiling_scout.kernels.ops.rotary.op import reference as rotary_reference
 from ceiling_scout.kernels.runtime.device import can_launch, num_sms
 from ceiling_scout.kernels.runtime.library import define_op, refuse_second_derivative
 
 HEAD_DIMS = (16, 32, 64, 128, 256)
 MAX_ROWS = 2**30  # heads of all tokens
-BLOCK_VALUES, NUM_WARPS, PROGRAMS_PER_SM = 2048, 4, 6  # a thread takes 16 bytes of each half of a row
+PROGRAMS_PER_SM, BACKWARD_PROGRAMS_PER_SM = 8, 2  # for each of q and k
+BLOCK_VALUES, NUM_WARPS = 2048, 4  # a thread takes 16 bytes of each half of a row
 
 
 def norm_rotary(
@@ -50,14 +52,18 @@ def _run(
     if (rows := batch * length * max(q_heads, k_heads)) > MAX_ROWS:
         raise ValueError(f"There are {rows:,} heads in all tokens, and at most {MAX_ROWS:,} can be rotated at once.")
     block = BLOCK_VALUES // size
-    programs = min(-(-rows // block), PROGRAMS_PER_SM * num_sms(q.device))
+    max_programs = (BACKWARD_PROGRAMS_PER_SM if for_weights else PROGRAMS_PER_SM) * num_sms(q.device)
+    programs = min(-(-rows // block), max_programs)
     parts = q.new_empty((programs, 2, size), dtype=torch.float32) if for_weights else None
     strides = [(0,) if x is None else x.stride()[:-1] for x in (q, k, *grads, cos.expand(batch, length, size))]
     norm_rotate[(programs, 2)](
         q, k, q_weight, k_weight, *grads, *results, parts, cos, sin, *strides, batch * length, length, eps, q_heads,
         k_heads, size // 2, block, num_warps=NUM_WARPS,
     )  # fmt: skip
-    return None if parts is None else parts.sum(0)
+    if parts is None:
+        return None
+    add_up([parts.flatten(1)], [totals := torch.empty_like(parts[0])], max_programs)
+    return totals
 
 
 def _allocate(q: Tensor, k: Tensor, *rest: Any) -> list[Tensor]:
