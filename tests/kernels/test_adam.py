@@ -69,10 +69,10 @@ def test_a_tensor_of_over_two_billion_values():
 def test_clipping_compiles_with_wide_loads():
     kernels = compiled_for_hopper(
         "import numpy as np\n"
-        "from ceiling_scout.kernels.ops.adam.op import AdamLaunch, NormLaunch\n"
+        "from ceiling_scout.kernels.ops.adam.op import AdamLaunch, Clip, NormLaunch\n"
         "launch = AdamLaunch(weights := [torch.zeros(64)])\n"
         "launch.point_at(np.zeros((1, 5)))\n"
-        "launch(1, torch.optim.AdamW(weights).param_groups[0], clip=NormLaunch(weights)(np.ones(1, int)))"
+        "launch(1, torch.optim.AdamW(weights).param_groups[0], clip=Clip(NormLaunch(weights)([16]), 2.0))"
     )
     assert [kernel["ptx"].count("ld.global.v4") for kernel in kernels] == [8, 8]
     assert not any(kernel["spilled_bytes"] for kernel in kernels)

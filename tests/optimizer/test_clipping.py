@@ -12,11 +12,6 @@ from ceiling_scout.optimizer.install import RemediedForward, install
 from ceiling_scout.optimizer.runtime import clipping
 
 
-@pytest.fixture(autouse=True)
-def any_size_waits(monkeypatch):
-    monkeypatch.setattr(clipping, "MIN_WAITING_BYTES", 0)
-
-
 class Job:
     def __init__(self, planned, fused=True, dtype=torch.float32):
         torch.manual_seed(0)
@@ -73,7 +68,7 @@ def test_whoever_looks_sees_clipped_gradients(before, after, waits):
     assert set(job.waited) == {waits}
 
 
-def test_other_calls_go_to_torch_and_undo_leaves_no_trace():
+def test_other_norms_and_a_part_of_the_weights_and_undo_leaves_no_trace():
     def torchs():
         return vars(torch.nn.utils.clip_grad).copy(), nn.Parameter.grad, torch.autograd._engine_run_backward
 
@@ -110,3 +105,17 @@ def test_16_bit_gradients_are_rounded_as_torch_rounds_them():
     dtype = torch.bfloat16 if DEVICE == "cuda" else torch.float16
     waited, at_once = (Job(True, dtype=dtype).train(before) for before in (lambda job: None, LOOKS["holds one"][0]))
     torch.testing.assert_close(waited, at_once, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("clipped", [slice(1), slice(0, None, 2), slice(1, None)])
+def test_a_step_after_only_some_were_clipped(clipped):
+    def trained(job):
+        for _ in range(3):
+            job.optimizer.zero_grad()
+            job.backward()
+            clip_grad_norm_(job.weights[clipped], 0.5).zero_()
+            job.optimizer.step()
+        job.undo()
+        return job.weights, [weight.grad for weight in job.weights]
+
+    torch.testing.assert_close(trained(Job(True)), trained(Job(False)), rtol=1e-4, atol=1e-5)

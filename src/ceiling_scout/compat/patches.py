@@ -1,5 +1,6 @@
 """Every attribute of torch that we replace, and the ways to replace one. A patch's own logic stays with its user."""
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
@@ -51,11 +52,22 @@ def patch_for_good(name: str, replacement: Function) -> None:
     setattr(*_place(name), replacement)
 
 
+def swapped(name: str, replacement: Any) -> Any:
+    """Returns what was there. It is quick enough for every step."""
+    owner, attribute = _known_place(name)
+    before = getattr(owner, attribute)
+    setattr(owner, attribute, replacement)
+    return before
+
+
 def _place(name: str) -> tuple[object, str]:
     current(name)  # for its message, if it is gone
     module, _, path = PATCHED[name].partition(":")
     owner, _, attribute = path.rpartition(".")
     return resolve(f"{module}:{owner}"), attribute
+
+
+_known_place = functools.cache(_place)
 
 
 def autocast_disabled() -> AbstractContextManager[None]:

@@ -86,6 +86,7 @@ PRIVATE = {
     "parse_to": "torch._C:_nn._parse_to",
     "storage_from_pointer": "torch._C._construct_storage_from_data_pointer",
     "clear_cublas_workspaces": "torch._C._cuda_clearCublasWorkspaces",
+    "storage_address": "torch._C._storage_address",
     "storage_use_count": "torch._C._storage_Use_Count",
     "has_storage": "torch._C._has_storage",
     "TensorGuards": "torch._C._dynamo.guards:TensorGuards",

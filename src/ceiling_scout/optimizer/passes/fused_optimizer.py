@@ -39,7 +39,7 @@ class FusedOptimizer(Remedy):
         return None
 
 
-require_symbols("fused_adam", "fused_adamw", "foreach_mul_", "storage_use_count")
+require_symbols("fused_adam", "fused_adamw", "foreach_mul_", "storage_address", "storage_use_count")
 for patch in ("total_norm", "scale_gradients", "run_backward"):
     current(patch)
 REMEDY = FusedOptimizer

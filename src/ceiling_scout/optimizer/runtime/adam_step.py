@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ceiling_scout.compat.torch import CompileContext, TensorGuards, foreach_add_
-from ceiling_scout.kernels.ops.adam.op import AdamLaunch
+from ceiling_scout.kernels.ops.adam.op import AdamLaunch, Clip
 from ceiling_scout.kernels.runtime.device import is_capturing
 
 Group = dict[str, Any]
@@ -32,19 +32,17 @@ class AdamStep:
     def __init__(self, columns: Columns, group: Group) -> None:
         tensors = _flat(columns)
         self._guards = TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+        self._guards_of_grads = TensorGuards(*columns[1], dynamic_dims_sizes=None, dynamic_dims_strides=None)
         self._sizes = np.array([tensor.nbytes for tensor in tensors])
         self._counts_on_device = bool(group["fused"])
-        self._addresses: list[int] = []
+        self._addresses, self._table = [list[int]()] * 5, np.zeros((5, len(columns[0])), np.int64)
         kinds = defaultdict(list)
         for index, weight in enumerate(columns[0]):
             kinds[weight.device, weight.dtype].append(index)
         self._launches = [(np.array(rows), AdamLaunch([columns[0][row] for row in rows])) for rows in kinds.values()]
 
-    def take(self, optimizer: Optimizer, group: Group, clip: Tensor | None = None) -> bool:
-        """For the whole group. False, with nothing done, if its tensors are not as they were.
-
-        `clip` is a factor that the gradients are first multiplied by, in place.
-        """
+    def take(self, optimizer: Optimizer, group: Group, clip: Clip | None = None) -> bool:
+        """For the whole group. False, with nothing done, if its tensors are not as they were."""
         weights = group["params"]
         grads = list(map(grad_of, weights))
         if len(weights) * 5 != len(self._sizes):
@@ -57,10 +55,10 @@ class AdamStep:
             return False
         return not group["amsgrad"] and self.take_on(columns, optimizer, group, clip)
 
-    def take_on(self, columns: Columns, optimizer: Optimizer, group: Group, clip: Tensor | None = None) -> bool:
-        tensors, counters = _flat(columns), columns[4]
-        is_alike = len(tensors) == len(self._sizes) and self._guards.check(*tensors)
-        if not (is_alike and bool(group["fused"]) == self._counts_on_device and self._point_at(tensors)):
+    def take_on(self, columns: Columns, optimizer: Optimizer, group: Group, clip: Clip | None = None) -> bool:
+        counters = columns[4]
+        is_alike = 5 * len(counters) == len(self._sizes) and self._guards_of_grads.check(*columns[1])
+        if not (is_alike and bool(group["fused"]) == self._counts_on_device and self._point_at(columns)):
             return False
         if self._counts_on_device:  # torch's fused kernel raises no version counter either
             for _, launch in self._launches:
@@ -75,28 +73,28 @@ class AdamStep:
         torch.autograd.graph.increment_version(columns[0] + columns[2] + columns[3])
         return True
 
-    def _point_at(self, tensors: list[Tensor]) -> bool:
-        if (addresses := list(map(Tensor.data_ptr, tensors))) != self._addresses:
-            starts = np.array(addresses, np.int64)
-            if overlapping(starts, self._sizes).any() or not starts[self._sizes > 0].all():  # or a freed storage
-                return False
-            for rows, launch in self._launches:
-                launch.point_at(starts.reshape(5, -1).T[rows])
-            self._addresses = addresses
+    def _point_at(self, columns: Columns) -> bool:
+        """Gradients are new on each step. The others are looked at again only if one has moved."""
+        try:
+            addresses = [list(map(Tensor.data_ptr, column)) for column in columns]
+        except (TypeError, RuntimeError):  # no tensor, or none with memory
+            return False
+        moved = [index for index, column in enumerate(addresses) if column != self._addresses[index]]
+        if not moved:
+            return True
+        if moved != [1] and not self._guards.check(*_flat(columns)):
+            return False
+        table = self._table.copy()
+        table[moved] = [addresses[index] for index in moved]
+        starts, ends = (np.sort(each[self._sizes > 0]) for each in (table.ravel(), table.ravel() + self._sizes))
+        if (starts[1:] < ends[:-1]).any() or not starts[0]:  # two overlap, or one's storage was freed
+            return False
+        for rows, launch in self._launches:
+            launch.point_at(table.T[rows])
+        self._addresses, self._table = addresses, table
         return True
 
 
 def _flat(columns: Columns) -> list[Tensor]:
     weights, grads, exp_avgs, exp_avg_sqs, counters = columns
     return [*weights, *grads, *exp_avgs, *exp_avg_sqs, *counters]
-
-
-def overlapping(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """For each run of bytes, whether it shares any with another."""
-    order = starts.argsort()
-    order = order[sizes[order] > 0]
-    first, end = starts[order], (starts + sizes)[order]
-    found = np.zeros(len(starts), bool)
-    found[order[1:][first[1:] < np.maximum.accumulate(end)[:-1]]] = True
-    found[order[:-1][end[:-1] > first[1:]]] = True
-    return found

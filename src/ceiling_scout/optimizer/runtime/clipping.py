@@ -4,27 +4,23 @@ The scaling can wait only while nobody sees the gradients. So nobody else may ho
 weight's `.grad` or starting a backward pass first scales them all.
 """
 
-import itertools
+import functools
 import sys
 import threading
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import Parameter
 from torch.optim import Optimizer
 
 from ceiling_scout.compat import torch as private
-from ceiling_scout.compat.patches import current, patched
-from ceiling_scout.kernels.ops.adam.op import NormLaunch
+from ceiling_scout.compat.patches import current, patched, swapped
+from ceiling_scout.kernels.ops.adam.op import Clip, NormLaunch
 from ceiling_scout.kernels.runtime.device import can_launch
-from ceiling_scout.optimizer.runtime.adam_step import Group, grad_of, is_being_recorded
-
-MIN_WAITING_BYTES = 2**27  # less is scaled sooner than the host can check who holds it
+from ceiling_scout.optimizer.runtime.adam_step import grad_of, is_being_recorded
 
 _lock = threading.RLock()
 _active: list["Clipping"] = []
@@ -33,12 +29,13 @@ _waiting: "_Scaling | None" = None
 
 
 class Clipping:
-    """For one optimizer. Any other call goes to torch."""
+    """For one optimizer. `clip_grad_norm_` calls `_norm` and then `_scale`; after a None, torch's own runs."""
 
     def __init__(self, optimizer: Optimizer) -> None:
-        self._optimizer, self.min_waiting_bytes = optimizer, MIN_WAITING_BYTES
+        self._optimizer = optimizer
         self._guards: Any = None
         self._launch: NormLaunch | None = None
+        self._measured: tuple[list[Tensor], Tensor, Tensor] | None = None  # gradients, their norm, and its copy
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -56,18 +53,15 @@ class Clipping:
                 if not _active:
                     _patches.close()
 
-    def _grads_if_ours(self, given: Sequence[Any]) -> list[list[Tensor]] | None:
-        """By group, if the given ones are just those."""
-        groups = [_present(map(grad_of, group["params"])) for group in self._optimizer.param_groups]
-        ours = list(map(id, itertools.chain(*groups)))
-        return groups if ours and sorted(ours) == sorted(map(id, given)) else None
-
-    def _norm(self, grads: Any, norm_type: Any, error_if_nonfinite: bool, foreach: Any) -> Any:
-        is_plain = type(grads) is list and norm_type == 2 and not error_if_nonfinite and foreach is None
-        if not (is_plain and self._grads_if_ours(grads) and self._launch_for(grads)):
+    def _norm(self, grads: Any, norm_type: Any, error_if_nonfinite: bool, foreach: Any) -> Tensor | None:
+        if not (type(grads) is list and grads and norm_type == 2 and not error_if_nonfinite and foreach is None):
             return None
-        assert self._launch
-        return self._launch(np.array(list(map(Tensor.data_ptr, grads)), np.int64))
+        weights = (weight for group in self._optimizer.param_groups for weight in group["params"])
+        if not any(grad_of(weight) is grads[0] for weight in weights) or not (launch := self._launch_for(grads)):
+            return None
+        norm = launch(list(map(Tensor.data_ptr, grads)))
+        self._measured = grads, norm, norm.to(grads[0].dtype, copy=True)
+        return self._measured[2]
 
     def _launch_for(self, grads: list[Tensor]) -> NormLaunch | None:
         if not (self._launch and len(grads) == len(self._launch) and self._guards.check(*grads)):
@@ -78,27 +72,25 @@ class Clipping:
             self._launch = NormLaunch(grads)
         return self._launch
 
-    def _scale(self, weights: Any, max_norm: float, norm: Tensor, foreach: Any) -> bool | None:
+    def _scale(self, weights: Any, max_norm: float, given: Tensor, foreach: Any) -> bool | None:
         global _waiting
-        if type(weights) is not list or foreach is not None or set(map(type, weights)) != {Parameter}:
+        measured, self._measured = self._measured, None
+        if not measured or measured[2] is not given or set(map(type, weights)) != {Parameter}:
             return None
-        groups = self._grads_if_ours(_present(weight.grad for weight in weights))
-        if not groups or not (launch := self._launch_for(_present(map(grad_of, weights)))):
-            return None
-        factor = (float(max_norm) / (norm + 1e-6)).clamp(max=1.0)
+        grads, norm, _ = measured
         with _lock:
-            if _waiting or launch.nbytes < self.min_waiting_bytes or not _are_held_by_weights_alone(groups):
-                private.foreach_mul_(list(itertools.chain(*groups)), factor)
-            else:
-                _waiting = _Scaling(
-                    factor, dict(zip(map(id, self._optimizer.param_groups), groups, strict=True)), weights
-                )
+            if _waiting or len(set(map(id, grads))) < len(grads) or _holders(grads) != _holders_of_a_lone_gradient():
+                return None
+            stream = torch.cuda.current_stream(norm.device) if norm.is_cuda else None
+            replaced = swapped("parameter_grad", _WATCHED_GRAD), swapped("run_backward", _watched_backward)
+            _waiting = _Scaling(Clip(norm, float(max_norm)), dict(zip(map(id, grads), grads, strict=True)), stream)
+            _replaced[:] = replaced
         return True
 
 
 def _tried_first(method: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
-        if not (is_being_recorded() or kwargs) and len(args) == 4:  # as `clip_grad_norm_` calls both
+        if not (is_being_recorded() or kwargs) and len(args) == 4:
             for clipping in _active:
                 if (result := method(clipping, *args)) is not None:
                     return result
@@ -107,51 +99,44 @@ def _tried_first(method: Callable[..., Any], original: Callable[..., Any]) -> Ca
     return call
 
 
-def _present(grads: Iterable[Tensor | None]) -> list[Tensor]:
-    return [grad for grad in grads if grad is not None]
+def _holders(grads: list[Tensor]) -> tuple[int, int]:
+    """The most references to one of them, and how many other tensors use their memory."""
+    users = sum(map(private.storage_use_count, set(map(private.storage_address, grads))))
+    return max(map(sys.getrefcount, grads)), users - len(grads)
 
 
-def _are_held_by_weights_alone(groups: list[list[Tensor]]) -> bool:
-    """And by the list that `clip_grad_norm_` has made. What a count then comes to is read from a stand-in."""
-    stand_in = Parameter(torch.empty(1, device="cpu"))
-    stand_in.grad = torch.empty_like(stand_in)
-    listed = [stand_in.grad]
-    return _holders([*groups, list(listed)]) == 1
+@functools.cache
+def _holders_of_a_lone_gradient() -> tuple[int, int]:
+    """Held by its weight and by one list, as within `clip_grad_norm_`."""
+    weight = Parameter(torch.empty(1, device="cpu"))
+    weight.grad = torch.empty_like(weight)
+    return _holders([weight.grad])
 
 
-def _holders(groups: list[list[Tensor]]) -> int:
-    """The most different counts that there are: of references to a tensor, or of other users of its memory."""
-    grads = list(itertools.chain(*groups))
-    storages = list(map(Tensor.untyped_storage, grads))
-    shares = Counter(map(private.storage_id, storages))
-    others = {private.storage_use_count(storage) - count for storage, count in shares.items()}
-    return max(len(others), len(set(map(sys.getrefcount, grads))))
+class _Scaling(NamedTuple):
+    clip: Clip
+    grads: dict[int, Tensor]  # those that are yet to be scaled, by id
+    stream: Any
 
 
-class _Scaling:
-    """Gradients that are yet to be multiplied by `factor`, by the id of their group."""
+_replaced: list[Any] = []  # while a scaling waits: the weights' attribute `grad`, and what runs a backward pass
 
-    def __init__(self, factor: Tensor, groups: dict[int, list[Tensor]], weights: list[Parameter]) -> None:
-        self.factor, self.groups = factor, {key: grads for key, grads in groups.items() if grads}
-        self.stream = torch.cuda.current_stream(factor.device) if factor.is_cuda else None
-        self.watch, ids = ExitStack(), set(map(id, weights))
-        attribute, run_backward = current("parameter_grad"), current("run_backward")
 
-        def seen(access: Callable[..., Any]) -> Callable[..., Any]:
-            def call(weight: Parameter, *value: Any) -> Any:
-                if id(weight) in ids:
-                    scale_now()
-                return access(weight, *value)
-
-            return call
-
-        def backward(*args: Any, **kwargs: Any) -> Any:
+def _watched(access: Callable[..., Any]) -> Callable[..., Any]:
+    def call(weight: Parameter, *value: Any) -> Any:
+        if (scaling := _waiting) and id(grad_of(weight)) in scaling.grads:
             scale_now()
-            return run_backward(*args, **kwargs)
+        return access(weight, *value)
 
-        accesses = map(seen, (attribute.__get__, attribute.__set__, attribute.__delete__))
-        self.watch.enter_context(patched("parameter_grad", property(*accesses)))  # type: ignore[arg-type]
-        self.watch.enter_context(patched("run_backward", backward))
+    return call
+
+
+_WATCHED_GRAD = property(*(_watched(getattr(Tensor.grad, name)) for name in ("__get__", "__set__", "__delete__")))
+
+
+def _watched_backward(*args: Any, **kwargs: Any) -> Any:
+    scale_now()
+    return _replaced[1](*args, **kwargs)
 
 
 def scale_now() -> None:
@@ -159,20 +144,30 @@ def scale_now() -> None:
     with _lock:
         scaling, _waiting = _waiting, None
         if scaling:
-            scaling.watch.close()
-        if scaling and scaling.groups:
+            swapped("parameter_grad", _replaced[0])
+            swapped("run_backward", _replaced[1])
+        if scaling and (grads := list(scaling.grads.values())):
             with torch.no_grad(), torch.cuda.stream(scaling.stream):
-                private.foreach_mul_(list(itertools.chain(*scaling.groups.values())), scaling.factor)
+                private.foreach_mul_(grads, scaling.clip.factor(grads[0].dtype))
 
 
-def step_with_factor(group: Group, step: Callable[[Tensor | None], bool]) -> bool:
-    """`step` is to scale the group's gradients by the factor, if there is one. Where it declines, that is done here."""
+def step_with_clip(weights: list[Tensor], step: Callable[[Clip | None], bool]) -> bool:
+    """`step` is to clip these weights' gradients, if it is told how. Where it declines, that is done here."""
     with _lock:
         scaling = _waiting
-        if not scaling or id(group) not in scaling.groups:
+        ids = set(map(id, map(grad_of, weights))) - {id(None)} if scaling else set()
+        if not scaling or ids.isdisjoint(scaling.grads):
             return step(None)
-        if is_taken := step(scaling.factor):
-            del scaling.groups[id(group)]
-        if not (is_taken and scaling.groups):
+        if not ids <= scaling.grads.keys():
             scale_now()
-        return is_taken
+            return step(None)
+        if not step(scaling.clip):
+            scale_now()
+            return False
+        if len(ids) == len(scaling.grads):
+            scaling.grads.clear()
+            scale_now()
+        else:
+            for key in ids:
+                del scaling.grads[key]
+        return True

@@ -19,8 +19,8 @@ from torch.optim import SGD, Adagrad, Adam, Optimizer
 from ceiling_scout.compat.modules import INIT_GROUP
 from ceiling_scout.compat.torch import foreach_add_, fused_adagrad, fused_sgd
 from ceiling_scout.kernels.ops.adam.op import Row, adam_update, is_supported
-from ceiling_scout.optimizer.runtime.adam_step import AdamStep, Group, is_being_recorded, overlapping
-from ceiling_scout.optimizer.runtime.clipping import Clipping, step_with_factor
+from ceiling_scout.optimizer.runtime.adam_step import AdamStep, Group, is_being_recorded
+from ceiling_scout.optimizer.runtime.clipping import Clipping, step_with_clip
 from ceiling_scout.optimizer.runtime.method_override import MethodOverride
 
 Update = Callable[[list[Row], float, Group], None]
@@ -73,11 +73,11 @@ class FusedUpdates(MethodOverride):
         self.has_updated = False
         self._cls = cls
         self._steps: dict[int, AdamStep] = {}  # by the group's place
-        self.clipping = Clipping(optimizer) if cls is Adam else None
+        self._clipping = Clipping(optimizer) if cls is Adam else None
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        with super().installed(), self.clipping.installed() if self.clipping else nullcontext():
+        with super().installed(), self._clipping.installed() if self._clipping else nullcontext():
             yield
 
     def call(self, group: Group, *lists: list[Any]) -> Any:
@@ -87,7 +87,7 @@ class FusedUpdates(MethodOverride):
         place = next((index for index, each in enumerate(optimizer.param_groups) if each is group), -1)
         # Whoever wrapped the listing before us must still be called.
         step = None if self._was_own else self._steps.get(place)
-        if step_with_factor(group, lambda clip: bool(step and step.take(optimizer, group, clip))):
+        if step_with_clip(group["params"], lambda clip: bool(step and step.take(optimizer, group, clip))):
             return False  # no tensor is complex
         flags = self.original(group, *lists)
         filled = [each for each in lists if each]
@@ -113,8 +113,19 @@ def _fusible(cls: type[Optimizer], group: Group, entries: list[Row]) -> list[int
     """Entries that share memory, as a weight listed twice does, are updated one after the other: by torch."""
     spans = [(index, *_span(t)) for index, entry in enumerate(entries) for t in entry if _is_plain(t)]
     owners, starts, sizes = np.array(spans, np.int64).reshape(-1, 3).T
-    shared = set(owners[overlapping(starts, sizes)].tolist())
+    shared = set(owners[_overlapping(starts, sizes)].tolist())
     return [index for index, entry in enumerate(entries) if index not in shared and _kernel_takes(cls, group, entry)]
+
+
+def _overlapping(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """For each run of bytes, whether it shares any with another."""
+    order = starts.argsort()
+    order = order[sizes[order] > 0]
+    first, end = starts[order], (starts + sizes)[order]
+    found = np.zeros(len(starts), bool)
+    found[order[1:][first[1:] < np.maximum.accumulate(end)[:-1]]] = True
+    found[order[:-1][end[:-1] > first[1:]]] = True
+    return found
 
 
 def _kernel_takes(cls: type[Optimizer], group: Group, entry: Row) -> bool:

@@ -48,9 +48,7 @@ def _moves(
     weights = [torch.nn.Parameter(random(length)) for length in LENGTHS]
     start = torch.cat(weights).double()
     probe = cls([settings | {"params": weights}])
-    if (updates := FusedUpdates(probe, cls)).clipping:
-        updates.clipping.min_waiting_bytes = 0
-    with updates.installed() if fused else nullcontext():
+    with FusedUpdates(probe, cls).installed() if fused else nullcontext():
         for step in range(STEPS):
             for weight in weights:
                 weight.grad = random(len(weight)) * 2 ** (step % 2)

@@ -32,7 +32,12 @@ def _tensor(address, Like, ALIGNED: tl.constexpr):
 
 
 @triton.jit
-def _update(Like, addresses, index, mask, Clip, GradScale, steps, factors, ALIGNED: tl.constexpr):
+def _rounded(x, Like):
+    return x.to(Like.dtype.element_ty).to(tl.float32)
+
+
+@triton.jit
+def _update(Like, addresses, index, mask, clip, GradScale, steps, factors, ALIGNED: tl.constexpr):
     grad_sign, coupled_decay, decay_factor, one_minus_beta1, beta2, one_minus_beta2, eps, step_size, correction = (
         factors
     )
@@ -40,9 +45,8 @@ def _update(Like, addresses, index, mask, Clip, GradScale, steps, factors, ALIGN
     ExpAvg, ExpAvgSq = _tensor(addresses[2], Like, ALIGNED) + index, _tensor(addresses[3], Like, ALIGNED) + index
     weight, grad = tl.load(Weight, mask, 0).to(tl.float32), tl.load(Grad, mask, 0).to(tl.float32)
     exp_avg, exp_avg_sq = tl.load(ExpAvg, mask, 0).to(tl.float32), tl.load(ExpAvgSq, mask, 0).to(tl.float32)
-    if Clip is not None:
-        clip = tl.load(Clip).to(tl.float32)
-        grad = (grad * clip).to(Grad.dtype.element_ty).to(tl.float32)
+    if clip is not None:
+        grad = _rounded(grad * clip, Like)
         if clip != 1:
             tl.store(Grad, grad, mask)
     mask &= steps
@@ -59,7 +63,7 @@ def _update(Like, addresses, index, mask, Clip, GradScale, steps, factors, ALIGN
 
 @triton.jit
 def adam_update(
-    Like, Owners, Table, Corrections, Clip, GradScale, FoundInf, grad_sign, coupled_decay, decay_factor,
+    Like, Owners, Table, Corrections, Norm, max_norm, GradScale, FoundInf, grad_sign, coupled_decay, decay_factor,
     one_minus_beta1, beta2, one_minus_beta2, step_size, correction, eps, BLOCK: tl.constexpr,
 ):  # fmt: skip
     row = tl.load(Owners + tl.program_id(0))
@@ -67,6 +71,10 @@ def adam_update(
     addresses = tl.load(Row), tl.load(Row + 1), tl.load(Row + 2), tl.load(Row + 3)
     length, start = tl.load(Row + 5), (tl.program_id(0) - tl.load(Row + 6)) * BLOCK
     steps = length > 0 if FoundInf is None else tl.where(tl.load(FoundInf) == 0, 1, 0) > 0
+    clip = None
+    if Norm is not None:  # rounded where torch's own ops round it
+        clip = _rounded(tl.div_rn(1.0, _rounded(_rounded(tl.load(Norm), Like) + 1e-6, Like)), Like)
+        clip = tl.minimum(_rounded(clip * max_norm, Like), 1.0, propagate_nan=tl.PropagateNan.ALL)
     if Corrections is not None:
         step_size, correction = step_size * tl.load(Corrections + 2 * row), tl.load(Corrections + 2 * row + 1)
     factors = (
@@ -83,15 +91,15 @@ def adam_update(
     if ((addresses[0] | addresses[1] | addresses[2] | addresses[3]) & 15 | length & 7) == 0:
         index = start + tl.arange(0, BLOCK)
         # The length is a multiple already; shown so, loads are 16 bytes wide.
-        _update(Like, addresses, index, index < length // 8 * 8, Clip, GradScale, steps, factors, True)
+        _update(Like, addresses, index, index < length // 8 * 8, clip, GradScale, steps, factors, True)
     else:
         for offset in range(0, BLOCK, BLOCK // 4):  # in parts, so that this rare branch sets no register count
             part = start + offset + tl.arange(0, BLOCK // 4)
-            _update(Like, addresses, part, part < length, Clip, GradScale, steps, factors, False)
+            _update(Like, addresses, part, part < length, clip, GradScale, steps, factors, False)
 
 
 @triton.jit
-def sum_squares(Like, Owners, Table, Sums, BLOCK: tl.constexpr):
+def block_norms(Like, Owners, Table, Norms, BLOCK: tl.constexpr):
     """Of a program's values of a gradient. The table holds no other address."""
     Row = Table + tl.load(Owners + tl.program_id(0)) * COLUMNS
     address, length = tl.load(Row), tl.load(Row + 5)
@@ -102,4 +110,4 @@ def sum_squares(Like, Owners, Table, Sums, BLOCK: tl.constexpr):
     else:
         grad = tl.load(_tensor(address, Like, False) + index, index < length, 0).to(tl.float32)
         total = tl.sum(grad * grad)
-    tl.store(Sums + tl.program_id(0), total)
+    tl.store(Norms + tl.program_id(0), tl.sqrt_rn(total))

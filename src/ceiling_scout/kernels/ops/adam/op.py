@@ -5,7 +5,7 @@ import math
 import sys
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from ceiling_scout.kernels.runtime.device import can_launch
 # Not tuned at run time: the kernel works in place, so no trial could be repeated.
 BLOCK, NORM_BLOCK = 2048, 8192
 NUM_WARPS = 8
+MAX_UNPINNED_BYTES = 2**16  # CUDA copies that much at once, and lets the host go on
 ROWS = 128  # step counters that one program advances
 
 Row = Sequence[Tensor]  # a weight, its gradient and its moments: dense, and alike in device, dtype and strides
@@ -45,6 +46,16 @@ def reference(rows: Sequence[Row], step: float, settings: Mapping[str, Any]) -> 
     update(weights, grads, exp_avg, exp_avg_sq, maxima[0] if maxima else [], steps, **options)
 
 
+class Clip(NamedTuple):
+    """What `clip_grad_norm_` has yet to do to some gradients."""
+
+    norm: Tensor  # in float32
+    max_norm: float
+
+    def factor(self, dtype: torch.dtype) -> Tensor:
+        return (self.max_norm / (self.norm.to(dtype) + 1e-6)).clamp(max=1.0)
+
+
 class _TableLaunch:
     """For tensors of one device and dtype. It holds none of them, and serves any others of the same lengths."""
 
@@ -60,32 +71,35 @@ class _TableLaunch:
         """For each weight: its address, its gradient's, its moments' and, if that is on the device, its counter's."""
         self._rows[:, : addresses.shape[1]] = addresses
         table = torch.from_numpy(self._rows)
-        # From pinned memory, so that the host need not wait.
-        self._table = table.pin_memory().to(self._like.device, non_blocking=True) if self._like.is_cuda else table
+        if self._like.is_cuda and table.nbytes > MAX_UNPINNED_BYTES:
+            table = table.pin_memory()
+        self._table = table.to(self._like.device, non_blocking=True)
 
     def _on_device(self) -> AbstractContextManager[object]:
-        return torch.cuda.device(self._like.device) if self._like.is_cuda else nullcontext()
+        is_elsewhere = self._like.is_cuda and self._like.get_device() != torch.cuda.current_device()
+        return torch.cuda.device(self._like.device) if is_elsewhere else nullcontext()
 
 
 class NormLaunch(_TableLaunch):
-    """The 2-norm of all the tensors together, in their dtype."""
+    """The 2-norm of all the tensors together, in float32."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         super().__init__(tensors, NORM_BLOCK)
-        self.nbytes = sum(tensor.nbytes for tensor in tensors)
+        self._addresses: list[int] = []
 
     def __len__(self) -> int:
         return len(self._rows)
 
-    def __call__(self, addresses: np.ndarray) -> Tensor:
-        from ceiling_scout.kernels.ops.adam.kernel import sum_squares
+    def __call__(self, addresses: list[int]) -> Tensor:
+        from ceiling_scout.kernels.ops.adam.kernel import block_norms
 
-        if (addresses != self._rows[:, 0]).any():
-            self.point_at(addresses[:, None])
-        sums = torch.empty_like(self._owners, dtype=torch.float32)
+        if addresses != self._addresses:
+            self.point_at(np.array(addresses)[:, None])
+            self._addresses = addresses
+        norms = torch.empty_like(self._owners, dtype=torch.float32)
         with self._on_device():
-            sum_squares[(len(sums),)](self._like, self._owners, self._table, sums, NORM_BLOCK, num_warps=NUM_WARPS)
-        return sums.sum().sqrt().to(self._like.dtype)
+            block_norms[norms.shape](self._like, self._owners, self._table, norms, NORM_BLOCK, num_warps=NUM_WARPS)
+        return torch.linalg.vector_norm(norms)
 
 
 class AdamLaunch(_TableLaunch):
@@ -95,11 +109,11 @@ class AdamLaunch(_TableLaunch):
 
     def __call__(
         self, step: float | None, settings: Mapping[str, Any], grad_scale: Tensor | None = None,
-        found_inf: Tensor | None = None, clip: Tensor | None = None,
+        found_inf: Tensor | None = None, clip: Clip | None = None,
     ) -> None:  # fmt: skip
         """With no `step`, it advances the float32 counters on the device.
 
-        `grad_scale` and `found_inf` are a `GradScaler`'s. The gradients are first multiplied by `clip`, in place.
+        `grad_scale` and `found_inf` are a `GradScaler`'s. A `clip` is applied first, in place.
         """
         from ceiling_scout.kernels.ops.adam import kernel
 
@@ -114,7 +128,8 @@ class AdamLaunch(_TableLaunch):
                 logs = (math.log(max(beta, sys.float_info.min)) for beta in (beta1, beta2))
                 kernel.adam_advance[(-(-rows // ROWS),)](self._table, self._corrections, found_inf, rows, *logs, ROWS)
             kernel.adam_update[(len(self._owners),)](
-                self._like, self._owners, self._table, self._corrections if step is None else None, clip, grad_scale,
+                self._like, self._owners, self._table, self._corrections if step is None else None,
+                *(clip or (None, 0.0)), grad_scale,
                 found_inf, *map(float, (*factors, *corrected, settings["eps"])), BLOCK, num_warps=NUM_WARPS,
             )  # fmt: skip
 
