@@ -187,6 +187,8 @@ class _Replayed(WideFunction):
     def forward(ctx: Any, call: tuple[Any, ...], *edges: Tensor | None) -> tuple[Any, ...]:
         replay, args, trained, ctx.shortcut, ctx.places = call
         ctx.replay = replay
+        if ctx.shortcut:
+            ctx.shortcut.is_taken = True
         ctx.set_materialize_grads(False)
         ctx.trained, ctx.versions = trained, private.versions_of(trained)
         replay.pool.awaiting_backward.add(ctx)
@@ -217,7 +219,7 @@ class _Replayed(WideFunction):
                     grads[place] = copy
         found = list(zip(ctx.places, grads, strict=True))
         if ctx.shortcut:
-            ctx.shortcut.grads += [(place, grad) for place, grad in found if place is not None and grad is not None]
+            ctx.shortcut.grads += [(place, grad) for place, grad in found if place is not None]
         return None, None, *[grad for place, grad in found if place is None]
 
 

@@ -37,6 +37,7 @@ from ceiling_scout.optimizer.runtime.fingerprints import Fingerprints, by_the_en
 from ceiling_scout.optimizer.runtime.lazy_logits import LazyLogits
 from ceiling_scout.optimizer.runtime.notices import Notices
 from ceiling_scout.optimizer.runtime.recompute import Modes, copies_of, gradients_up_to, stand_in_for
+from ceiling_scout.utils.runtime import ancestors
 from ceiling_scout.utils.user_code import describe_failure
 
 RECOMPUTING: ContextVar[bool] = ContextVar("recomputing", default=False)
@@ -55,7 +56,8 @@ class Shortcut:
 
     places: dict[int, int]  # of the call's trained inputs, by their id
     anchor: Tensor
-    grads: list[tuple[int, Tensor]] = field(default_factory=list)
+    is_taken: bool = False
+    grads: list[tuple[int, Tensor | None]] = field(default_factory=list)
 
 
 SHORTCUT: ContextVar[Shortcut | None] = ContextVar("shortcut", default=None)
@@ -158,15 +160,24 @@ class _Call:
         return self.recomputed(seeds, [], reason)
 
     def _fast_gradients(self, roots: list[Tensor], seeds: list[Tensor]) -> list[Tensor | None]:
+        shortcut, places = self.shortcut, self._reached_by_the_engine(roots)
+        grads: list[Any] = [None] * len(self._leaves)
         try:
-            grads: list[Any] = list(
-                torch.autograd.grad(roots, [*self._leaves, self.shortcut.anchor], seeds, allow_unused=True)
-            )
-            for place, grad in self.shortcut.grads:
-                grads[place] = grad if grads[place] is None else grads[place] + grad
-            return grads[:-1]
+            wanted = [*map(self._leaves.__getitem__, places), shortcut.anchor]
+            found = torch.autograd.grad(roots, wanted, seeds, allow_unused=True)
+            for place, grad in (*zip(places, found, strict=False), *shortcut.grads):
+                if grad is not None:
+                    grads[place] = grad if grads[place] is None else grads[place] + grad
+            return grads
         finally:
-            self.shortcut.grads.clear()
+            shortcut.grads.clear()
+
+    def _reached_by_the_engine(self, roots: list[Tensor]) -> Sequence[int]:
+        """Where the shortcut is taken, few nodes are left, and finding their leaves is quicker than naming all."""
+        if not self.shortcut.is_taken or any(type(root) is not Tensor for root in roots):
+            return range(len(self._leaves))
+        leaves = (getattr(node, "variable", None) for root in roots for node in ancestors(root.grad_fn))
+        return sorted({self.shortcut.places[id(leaf)] for leaf in leaves if id(leaf) in self.shortcut.places})
 
     def recomputed(self, seeds: Mapping[int, Tensor], cuts: Sequence[int], reason: str) -> list[Tensor | None]:
         """The gradients of the trained inputs, and then of the `cuts`: outputs, at which they stop."""

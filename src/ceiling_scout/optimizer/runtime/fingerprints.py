@@ -23,14 +23,28 @@ class Fingerprints:
     def __init__(self, stored: Sequence[int], others: Sequence[int]) -> None:
         self._stored, self._others = stored, others
         self._of_stored, self._of_others = Checksums(), Checksums()
+        self._are_plain: bool | None = None
 
     def __call__(self, args: Sequence[Any]) -> list[tuple[Sequence[int], Tensor]]:
         """Each is a tensor with an equal share of its elements for each of some arguments."""
-        stored, others = plain_tensors(args, self._stored), plain_tensors(args, self._others)
+        others = plain_tensors(args, self._others)
         copies = [([index], each.detach().clone()) for index, each in others if each.nbytes <= MAX_COPIED_BYTES]
         large = [(index, each) for index, each in others if each.nbytes > MAX_COPIED_BYTES]
-        pairs = (stored, self._of_stored), (large, self._of_others)
-        return copies + [_summed(tensors, checksums) for tensors, checksums in pairs if tensors]
+        return copies + _summed(large, self._of_others) + self._summed_weights(args)
+
+    def _summed_weights(self, args: Sequence[Any]) -> list[tuple[Sequence[int], Tensor]]:
+        weights = list(map(args.__getitem__, self._stored))
+        if self._are_plain is None:  # Dynamo's guards hold each one's class, device and strides
+            self._are_plain = all(
+                type(each) in (Tensor, torch.nn.Parameter)
+                and each.layout is torch.strided
+                and each.is_cuda
+                and each.is_contiguous()
+                for each in weights
+            )
+        if weights and self._are_plain:
+            return [(self._stored, self._of_stored(weights))]
+        return _summed(plain_tensors(args, self._stored), self._of_stored)
 
     def changed(self, args: Sequence[Any], before: list[tuple[Sequence[int], Tensor]]) -> set[int]:
         found = set[int]()
@@ -53,13 +67,15 @@ def plain_tensors(args: Sequence[Any], indices: Sequence[int]) -> list[tuple[int
     return found
 
 
-def _summed(tensors: list[tuple[int, Tensor]], checksums: Checksums) -> tuple[Sequence[int], Tensor]:
+def _summed(tensors: list[tuple[int, Tensor]], checksums: Checksums) -> list[tuple[Sequence[int], Tensor]]:
+    if not tensors:
+        return []
     indices, dense = [index for index, _ in tensors], [_in_memory_order(each) for _, each in tensors]
     if all(each.is_cpu for each in dense):  # where our checksum has no quick route
         as_bytes = (each.detach().as_strided((each.numel(),), (1,)).view(torch.uint8) for each in dense)
         # `.numpy()` would fix the storage's size for good, and FSDP resizes its weights'.
-        return indices, torch.tensor([zlib.crc32(np.from_dlpack(each).data) for each in as_bytes], device="cpu")
-    return indices, checksums(dense)
+        return [(indices, torch.tensor([zlib.crc32(np.from_dlpack(each).data) for each in as_bytes], device="cpu"))]
+    return [(indices, checksums(dense))]
 
 
 def _in_memory_order(tensor: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from ceiling_scout.optimizer.fx.dataflow import is_random
 from ceiling_scout.optimizer.fx.effects import written_by
 from ceiling_scout.optimizer.fx.regions import compiled_ops
 
-START_S, S_PER_OP = 8, 0.04  # of Inductor from cold caches
+START_S, S_PER_OP = 12, 0.06  # of Inductor from cold caches
 BYTES_PER_US, LAUNCH_US = 2e6, 2  # of an unfused op on a data-centre card, in a CUDA graph
 BACKWARD = 2  # as much again, twice over
 _LIBRARY_CALLS = ("linear", "conv", "matmul", "mm", "attention", "einsum")
@@ -24,8 +24,8 @@ class Prospect(NamedTuple):
     fusible_us: float  # in one call of each graph
 
     def repays(self, step_us: float, within_s: float) -> bool:
-        """Fusion seldom saves more than half of the passes over memory."""
-        return self.fusible_us / 2 / step_us * within_s >= self.compile_s
+        """Fusion seldom saves more than a third of the passes over memory."""
+        return self.fusible_us / 3 / step_us * within_s >= self.compile_s
 
 
 def prospect_of(graphs: Iterable[GraphModule]) -> Prospect:

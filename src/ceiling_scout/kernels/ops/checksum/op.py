@@ -8,6 +8,7 @@ worst. With 64-bit words, two flipped signs could cancel; with factors that rise
 import functools
 from collections.abc import Sequence
 from contextlib import nullcontext
+from operator import attrgetter
 
 import numpy as np
 import torch
@@ -20,6 +21,8 @@ BLOCK = 2048  # words in a tile
 TILES = 32  # that one program reads
 NUM_WARPS = 4
 REFERENCE_TILES = 2048  # taken at a time, which bounds the temporaries
+
+_LAYOUT = Tensor.data_ptr, attrgetter("nbytes"), Tensor.is_contiguous  # an address also tells the device
 
 
 def reference(tensor: Tensor) -> Tensor:
@@ -44,7 +47,7 @@ class Checksums:
         """One int64 for each, on the device of the largest."""
         if not tensors:
             return torch.zeros(0, dtype=torch.int64, device="cpu")
-        layout = [(each.data_ptr(), each.nbytes, each.is_contiguous(), each.get_device()) for each in tensors]
+        layout = [list(map(read, tensors)) for read in _LAYOUT]
         if (last := self._last) is None or last[0] != layout:
             last = self._last = layout, _Launch(tensors)
         return last[1](tensors)

@@ -9,11 +9,21 @@ import torch
 from torch import Tensor
 
 from ceiling_scout.kernels.common.column_sums import add_up
-from ceiling_scout.kernels.ops.norm.op import BACKWARD, BackwardConfig, dense, forward_into, row_stride
+from ceiling_scout.kernels.ops.norm.op import BackwardConfig, dense, forward_into, row_stride
+from ceiling_scout.kernels.runtime.autotune import Autotuner
 from ceiling_scout.kernels.runtime.device import as_rows, next_power_of_two, num_sms
 from ceiling_scout.kernels.runtime.library import define_op, refuse_second_derivative
 
 MAX_WIDTH = 4096  # past it, a third accumulator would spill
+
+
+def _configs(block: int) -> list[BackwardConfig]:
+    """Eight values a thread: with more, the programs that are launched on an SM do not all fit its registers."""
+    rows = max(1, 1024 // block)
+    return [BackwardConfig(rows, rows * block // 256, stages, MAX_WIDTH // (rows * block)) for stages in (3, 1)]
+
+
+BACKWARD = Autotuner("branch_norm_backward", _configs, __file__)
 
 
 def branch_norm(
@@ -78,7 +88,7 @@ def _launch_backward(
         )  # fmt: skip
         add_up([each for each in partials if each is not None], of_columns, max_programs)
 
-    BACKWARD.run(total.device, (block, total.element_size(), False, False), run)
+    BACKWARD.run(total.device, (block,), run)
     return grads
 
 

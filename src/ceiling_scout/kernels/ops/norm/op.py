@@ -130,7 +130,7 @@ def _backward_configs(block: int, value_bytes: int, has_activation: bool, use_gl
 
 
 _FORWARD = Autotuner("norm_forward", _forward_configs, __file__)
-BACKWARD = Autotuner("norm_backward", _backward_configs, __file__)
+_BACKWARD = Autotuner("norm_backward", _backward_configs, __file__)
 _BACKWARD_ROUTE = GluonRoute("norm_backward", __file__)
 
 
@@ -255,7 +255,7 @@ def _backward(
             count, width, columns, next_power_of_two(max_count), num_warps=4 if config.use_gluon else 8,
         )  # fmt: skip
 
-    BACKWARD.run(x.device, (block, _value_bytes(x, grad_y), bool(activation), use_gluon), run)
+    _BACKWARD.run(x.device, (block, _value_bytes(x, grad_y), bool(activation), use_gluon), run)
     return grads
 
 
