@@ -1,6 +1,7 @@
-"""Train a small Llama on real text, in eager mode and with a plan, and compare the loss curves.
+"""Fine-tune a pretrained model with LoRA on real text, in eager mode and with a plan, and compare the loss curves.
 
-The text is Python's own language reference, a byte a token. Runs on a GPU in bfloat16, or smaller on a CPU in float32.
+The texts are the paragraphs of Python's language reference, of uneven lengths. Each update sums the gradients of two
+batches, weighted by their tokens as the Trainer does. A GPU runs it in bfloat16, and a CPU in float32.
 Exits with 1 if, in any stretch of steps, the plan moves the loss by more than the seed does.
 """
 
@@ -11,8 +12,11 @@ import sys
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import peft
+import sharing  # noqa: F401  (the search then takes its turns)
 import torch
 import transformers as T
+from harness import RESULTS, now
 
 import ceiling_scout as cs
 from ceiling_scout.hardware.measure import software_stack
@@ -20,36 +24,47 @@ from ceiling_scout.optimizer.install import plan_of
 from ceiling_scout.schema.plan import KeptRemedy
 from ceiling_scout.utils.files import write_atomically
 
-STEPS, STRETCH, SEEDS = 200, 25, (0, 1, 2)
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-WIDTH, LAYERS, BATCH, LENGTH, DTYPE = (
-    (512, 2, 32, 256, torch.bfloat16) if DEVICE == "cuda" else (64, 2, 8, 64, torch.float32)
+STRETCHES, SEEDS, BATCH, ACCUMULATED = 10, (0, 1, 2), 8, 2
+DEVICE, DTYPE = ("cuda", torch.bfloat16) if torch.cuda.is_available() else ("cpu", torch.float32)
+PARAGRAPHS = sorted(
+    {" ".join(part.split()) for text in topics.values() for part in text.split("\n\n") if len(part) > 80}
 )
-TEXT = torch.tensor(list("".join(topics[name] for name in sorted(topics)).encode()), device=DEVICE)
 
 
-def train(seed, prepare=lambda model, step, optimizer: None):
-    """The seed picks the first weights and the batches. Returns each step's loss, and the remedies at work."""
+def collated(tokenizer, texts):
+    batch = tokenizer(texts, padding=True, truncation=True, max_length=512, return_tensors="pt").to(DEVICE)
+    return {**batch, "labels": batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)}
+
+
+def train(options, seed, prepare=lambda *_: None):
+    """The seed picks the adapters' first weights and the batches. Returns the losses, and the remedies at work."""
+    tokenizer = T.AutoTokenizer.from_pretrained(options.model, padding_side="right")
+    tokenizer.pad_token = tokenizer.eos_token
+    model = T.AutoModelForCausalLM.from_pretrained(options.model, dtype=DTYPE, use_cache=False).to(DEVICE)
     torch.manual_seed(seed)
-    sizes = {"hidden_size": WIDTH, "intermediate_size": 4 * WIDTH, "num_hidden_layers": LAYERS, "vocab_size": 256}
-    config = T.LlamaConfig(**sizes, num_attention_heads=8, num_key_value_heads=2, use_cache=False)
-    model = T.LlamaForCausalLM(config).to(DEVICE, DTYPE).train()
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
-    schedule = T.get_cosine_schedule_with_warmup(optimizer, 20, STEPS)
-    starts = torch.randint(len(TEXT) - LENGTH, (STEPS, BATCH, 1))
-    batches = TEXT[(starts + torch.arange(LENGTH)).to(DEVICE)]
+    lora = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
+    model = peft.get_peft_model(model, lora).train()
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    optimizer = torch.optim.AdamW(trained, 1e-3, fused=True)
+    schedule = T.get_cosine_schedule_with_warmup(optimizer, options.steps // 15, options.steps)
+    drawn = torch.randint(len(PARAGRAPHS), (options.steps, ACCUMULATED, BATCH)).tolist()
+    groups = [[collated(tokenizer, [PARAGRAPHS[at] for at in batch]) for batch in group] for group in drawn]
 
-    def step(ids=batches[0]):
-        loss = model(ids, labels=ids).loss
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    def step(group):
+        tokens, total = sum((batch["labels"][:, 1:] != -100).sum() for batch in group), 0
+        for batch in group:
+            with torch.autocast(DEVICE, torch.bfloat16, enabled=DEVICE == "cuda"):
+                loss = model(**batch, num_items_in_batch=tokens).loss
+            loss.backward()
+            total += loss.detach()
+        torch.nn.utils.clip_grad_norm_(trained, 1.0)
         optimizer.step()
         schedule.step()
         optimizer.zero_grad()
-        return loss.detach()
+        return total
 
-    plan = prepare(model, step, optimizer)
-    losses = torch.stack([step(ids) for ids in batches]).tolist()
+    plan = prepare(model, step, optimizer, groups)
+    losses = torch.stack([step(group) for group in groups]).tolist()
     acted = [remedy.name for remedy in getattr(plan_of(model), "remedies", ()) if remedy.summary()]
     if plan:
         plan.undo()
@@ -58,36 +73,40 @@ def train(seed, prepare=lambda model, step, optimizer: None):
 
 def main():
     parser = argparse.ArgumentParser(description="Check that training with a plan follows eager's loss curve.")
+    parser.add_argument("--model", default="EleutherAI/pythia-14m", help="a name on the Hub, or a folder")
+    parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--budget", type=float, default=180, metavar="SECONDS", help="for the search")
     parser.add_argument("--remedies", nargs="+", metavar="NAME", help="apply these, whether they gain or not")
     options = parser.parse_args()
+    torch.backends.cuda.enable_cudnn_sdp(False)  # eager would pay for a cuDNN plan at each new length
 
-    def planned(model, step, optimizer):
+    def planned(model, step, optimizer, groups):
         if not options.remedies:
-            return cs.optimize(model, step, optimizer, budget_s=options.budget)
-        plan = cs.optimize(model, step, optimizer, budget_s=1e-9, quiet=True)
+            return cs.optimize(model, step, optimizer, batches=groups, budget_s=options.budget)
+        plan = cs.optimize(model, step, optimizer, batches=groups[:1], budget_s=1e-9, quiet=True)
         plan.remedies = [KeptRemedy(name=name, change="", gain=None, error=0) for name in options.remedies]
         return cs.apply(model, plan, optimizer)
 
-    eager = [train(seed)[0] for seed in SEEDS]
-    ours, remedies = train(SEEDS[0], planned)
+    ours, remedies = train(options, SEEDS[0], planned)
     if not remedies:
         sys.exit("The search kept no remedy, so there is nothing to compare. Raise --budget, or give --remedies.")
-    rows = []
-    for start in range(0, STEPS, STRETCH):
-        found, *by_seed = (statistics.fmean(losses[start : start + STRETCH]) for losses in (ours, *eager))
+    eager, rows, stretch = [train(options, seed)[0] for seed in SEEDS], [], options.steps // STRETCHES
+    for start in range(0, stretch * STRETCHES, stretch):
+        found, *by_seed = (statistics.fmean(losses[start : start + stretch]) for losses in (ours, *eager))
         row = {"ours": found, "eager": by_seed[0], "seed_spread": max(by_seed) - min(by_seed)}
-        rows.append({"case": f"{start + 1} to {start + STRETCH}"} | {key: round(x, 6) for key, x in row.items()})
+        rows.append({"case": f"{start + 1} to {start + stretch}"} | {key: round(x, 6) for key, x in row.items()})
         print(rows[-1])
     versions = software_stack(DEVICE)
     results = {
         "gpu": versions.pop("device"),
         "versions": versions,
-        "command": " ".join(["python benchmarks/loss_curve.py", *sys.argv[1:]]),
+        "command": "python benchmarks/loss_curve.py" + " --remedies NAME..." * bool(options.remedies),
+        "measured": now(),
+        "model": Path(options.model).name,
         "remedies": remedies,
         "rows": rows,
     }
-    write_atomically(Path(__file__).with_name("results") / "loss_curve.json", json.dumps(results, indent=2) + "\n")
+    write_atomically(RESULTS / "loss_curve.json", json.dumps(results, indent=2) + "\n")
     sys.exit(not all(abs(row["ours"] - row["eager"]) <= row["seed_spread"] for row in rows))
 
 

@@ -1,4 +1,4 @@
-"""Whole jobs on new batches: ours and each rival, on the same batches. Each adds to results/jobs.json.
+"""Whole jobs on new batches: ours and each rival, on the same batches. Each adds to a file in results/.
 
 python benchmarks/run_jobs.py embed ours                           # alone in its process, so that it starts cold
 python benchmarks/run_jobs.py chat_8b_1 ours --allow int4
@@ -16,6 +16,7 @@ import flattened
 import jobs
 import sharing
 import torch
+import unseen_jobs
 from filelock import FileLock
 from harness import now, save, saved_rows
 from torch._inductor.cudagraph_trees import reset_cudagraph_trees
@@ -25,7 +26,7 @@ from ceiling_scout.hardware.memory import held_bytes, peak_bytes
 from ceiling_scout.hardware.timer import synchronize
 from ceiling_scout.utils.files import cache_dir
 
-JOBS = {build.__name__: build for build in (*jobs.TRAINING, *jobs.INFERENCE)}
+JOBS = {build.__name__: build for build in (*jobs.TRAINING, *jobs.INFERENCE, *unseen_jobs.JOBS)}
 # For the real tokens, at 750 TFLOP/s and 3 TB/s. Each decoding step reads the weights that it uses and the cache once.
 # Checkpointing adds a forward pass through the layers.
 FLOORS_MS = {"embed": 2.3, "classifier_finetune": 4.5, "vit_finetune": 10, "lora_sft": 15, "full_sft": 17}
@@ -163,15 +164,16 @@ def measure(case, variant, options):
 
 
 def keep(case, found):
-    gpu = torch.cuda.get_device_name()
+    gpu, file = torch.cuda.get_device_name(), "unseen_jobs" if JOBS[case] in unseen_jobs.JOBS else "jobs"
+    floor_us = FLOORS_MS[case] * 1e3 if file == "jobs" else None
     with FileLock(cache_dir() / "jobs.lock"):
-        rows = {row["case"]: row for row in saved_rows("jobs")}
+        rows = {row["case"]: row for row in saved_rows(file)}
         row = rows[case] if case in rows and rows[case]["gpu"] == gpu else {}  # a row's times are from one card
         merged = {key: row.get(key, {}) | found[key] for key in ("peers_us", "rewritten", "allowed") if key in found}
-        rows[case] = row = row | {"case": case, "floor_us": FLOORS_MS[case] * 1e3, "gpu": gpu} | found | merged
+        rows[case] = row = row | {"case": case, "floor_us": floor_us, "gpu": gpu} | found | merged
         if row.get("peers_us"):
             row["peer"], row["peer_us"] = min(row["peers_us"].items(), key=lambda item: item[1])
-        save("jobs", [rows[name] for name in JOBS if name in rows], "python benchmarks/run_jobs.py JOB VARIANT")
+        save(file, [rows[name] for name in JOBS if name in rows], "python benchmarks/run_jobs.py JOB VARIANT")
 
 
 def free():
