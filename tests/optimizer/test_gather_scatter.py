@@ -128,9 +128,21 @@ def test_near_misses_are_left_alone(function):
     assert not applies(function)
 
 
-def test_training_and_small_graphs_are_left_alone(monkeypatch):
+@pytest.mark.parametrize("function", [weighted_sum, mean_by_counting, reduced("mean", include_self=False)])
+@pytest.mark.parametrize("names", [["gather-scatter"], ["gather-scatter", "torch-compile"]])
+def test_gradients_are_eagers(function, names, monkeypatch):
+    without_code_generation(monkeypatch)
+    (x, edges, weight), forward = graph(), rewritten(function, *names)
+    leaves = [x.requires_grad_(), weight.requires_grad_()]
+    losses = [run(x, edges, weight).sin().sum() for run in (forward, function)]
+    torch.testing.assert_close(*(torch.autograd.grad(loss, leaves, allow_unused=True) for loss in losses))
+    assert forward.remedies[0].summary()
+    forward.forget()
+
+
+def test_a_trained_maximum_and_small_graphs_are_left_alone(monkeypatch):
     x, edges, weight = graph()
-    assert not applies(weighted_sum, [x, edges, weight.clone().requires_grad_()])
+    assert not applies(reduced("amax", include_self=False), [x.clone().requires_grad_(), edges, weight])
     monkeypatch.undo()
     assert not applies(weighted_sum)
 

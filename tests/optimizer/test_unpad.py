@@ -45,6 +45,12 @@ def distilbert():
     return randomized(T.DistilBertForMaskedLM(config), torch.float64)
 
 
+def modernbert():
+    tokens = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"), 0)
+    options = {"local_attention": 4, "num_hidden_layers": 2, "classifier_pooling": "mean"}
+    return encoder("ModernBert", "ForSequenceClassification", **options, **tokens)
+
+
 def gpt2():
     rates = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
     sizes = {"n_embd": 32, "n_layer": 2, "n_head": 4}
@@ -95,6 +101,7 @@ MODELS = {
     "bert-classifier": (lambda: encoder("Bert", "ForSequenceClassification"), per_row),
     "bert-pooled": (lambda: MeanPooled(encoder("Bert", "Model", num_hidden_layers=1)), unlabelled),
     "roberta": (lambda: encoder("Roberta", "ForSequenceClassification", num_hidden_layers=1), per_row),
+    "modernbert-window": (modernbert, per_row),
     "distilbert": (distilbert, per_token),
     "gpt2": (gpt2, answers),
     "mistral-window": (lambda: small("Mistral", sliding_window=3), answers),

@@ -57,7 +57,7 @@ def written_by(node: Node) -> list[Node]:
     if fx.is_our_op(node):
         given = zip(schema_of(node.target).arguments, node.args, strict=False)
         return [each for parameter, value in given if parameter.is_write for each in tree_leaves(value) if each]
-    is_in_place = name.endswith("_") and node.target not in (operator.and_, operator.or_)
+    is_in_place = name.endswith("_") and node.target not in (operator.and_, operator.or_, "__abs__")
     if is_in_place or name == "setitem" or node.target in _AUGMENTED or fx.is_told_in_place(node):
         return [each for each in tree_leaves(node.args[:1]) if isinstance(each, Node)] or inputs[:1]  # or a list
     if fx.is_registered_op(node) or name in ("autograd_function_apply", "triton_kernel_wrapper_mutation"):

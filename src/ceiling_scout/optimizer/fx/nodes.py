@@ -35,7 +35,7 @@ CURVES = frozenset({"gelu", "silu", "relu", "tanh", "sigmoid", "erf"})
 def called(node: Node) -> str:
     """The same name for `a + b`, `a.add(b)` and `torch.add(a, b)`; empty for a foreign call or a registered op."""
     if node.op == "call_method":
-        return str(node.target)
+        return "abs" if node.target == "__abs__" else str(node.target)  # as some releases trace `abs(x)`
     is_torchs = package_of(node) in ("torch", operator.add.__module__)
     return getattr(node.target, "__name__", "") if is_torchs and not is_registered_op(node) else ""
 

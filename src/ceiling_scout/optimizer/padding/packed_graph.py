@@ -81,6 +81,7 @@ class PackedGraph:
         self.is_symbolic = not all(isinstance(size, int) for size in cut.grid)
         self.returns_padding = bool(exits.returned) and not zero_padding
         self.returns_only_padded = not exits.fills
+        self.embeds = any(fx.op_name(node) == "embedding" for node in flat.graph.nodes)
         self._cut_out_parts()
 
     def _cut_out_parts(self) -> None:

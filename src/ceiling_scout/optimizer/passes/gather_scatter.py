@@ -1,4 +1,4 @@
-"""In inference, run message passing as our kernel, which makes no tensor of messages and uses no atomics."""
+"""Run message passing as our kernel, which makes no tensor of messages and uses no atomics."""
 
 import torch
 from torch import Tensor
@@ -52,8 +52,9 @@ class GatherScatter(KernelRemedy):
 
 def _is_ours(site: MessagePassing) -> bool:
     edges, width = map(fx.size_hint, fx.example(site.messages[-1]).shape)
+    # Where a maximum is zero, torch's gradient counts the zero that it started from as a tie.
     return (
-        not any(fx.example(node).requires_grad for node in site.nodes)
+        (site.reduce != "max" or not any(fx.example(node).requires_grad for node in site.nodes))
         and can_launch(fx.example(site.x), fx.example(site.weight) if site.weight else None)
         and catalog.GATHER_SCATTER.accepts(rows=edges, width=width)
     )

@@ -135,7 +135,8 @@ class _Runner:
         packed, self._first_shape = self._packed, self._first_shape or batch.shape
         if PADDING_IS_UNREAD.get():
             return not batch.is_padded_on_the_right and (batch.bands in self.cores or len(self.cores) < MAX_CORES)
-        if batch.padding and packed.returns_padding and packed.returns_only_padded and not _HAS_LABELS.get():
+        feeds_a_loss = packed.embeds and _HAS_LABELS.get()  # one layer of a parted trace feeds the next
+        if batch.padding and packed.returns_padding and packed.returns_only_padded and not feeds_a_loss:
             self.is_read_outside = True
             return False
         if batch.bands in self.cores:
