@@ -7,7 +7,7 @@ import argparse
 
 import torch
 import workloads
-from harness import save, saved_rows
+from harness import now, save, saved_rows
 
 import ceiling_scout as cs
 from ceiling_scout.hardware.timer import time_steps
@@ -42,7 +42,7 @@ def measure(case, names):
     apply_us = took_us(lambda: cs.apply(model, plan_of(model, names), *optimizer))
     steps_us = [took_us(step) for _ in range(STEPS)]
     row = {"case": case, "ours_us": apply_us + sum(steps_us), "peer": None, "peer_us": None, "floor_us": None}
-    return row | {"apply_us": apply_us, "steps_us": steps_us}
+    return row | {"measured": now(), "apply_us": apply_us, "steps_us": steps_us}
 
 
 def rows_of(name):

@@ -16,6 +16,8 @@ from ceiling_scout.kernels.ops.soft_dtw.op import reference as soft_dtw
 from ceiling_scout.kernels.runtime import small
 from ceiling_scout.utils.runtime import patch_attr
 
+FORMATS = {"int4_linear": "int4", "fp4_linear": "nvfp4", "mxfp8_matmul": "mxfp8-e4m3-ocp"}
+FORMATS |= {"fp8_linear": "fp8-e4m3-block"}
 ROWS, WIDTH = 16, 512
 CALLS, ROUNDS = 30, 9  # few calls, so that the GPU's queue never fills and makes the host wait
 
@@ -65,8 +67,7 @@ def cases():
     yield "soft_dtw", lambda: kernels.soft_dtw(points, points), lambda: soft_dtw(points, points)
     yield "bsr_matmul", lambda: kernels.bsr_matmul(x, blocks), lambda: F.linear(x, w)
     yield "sparse24_matmul", lambda: kernels.sparse24_matmul(x, two_four), lambda: F.linear(x, sparse)
-    formats = {"int4_linear": "int4", "fp4_linear": "nvfp4", "mxfp8_matmul": "mxfp8", "fp8_linear": "fp8-e4m3-block"}
-    for name, each in formats.items():
+    for name, each in FORMATS.items():
         weight = kernels.quantize_weight(w, each)
         yield name, partial(getattr(kernels, name), x, weight), lambda w=weight: F.linear(x, w.dequantize(x.dtype))
     yield "linear_act", lambda: kernels.linear_act(x, w, bias), lambda: F.gelu(F.linear(x, w, bias))

@@ -11,7 +11,7 @@ import torch
 import unseen_workloads
 import workloads
 from filelock import FileLock
-from harness import save, saved_rows
+from harness import now, save, saved_rows
 from model_peers import EXPERTS, PEERS
 from sharing import time_steps
 from torch._inductor.cudagraph_trees import reset_cudagraph_trees
@@ -107,6 +107,7 @@ def row_of(case, contest, floor_us):
     times = {name: round(theirs.median_us, 1) for name, (_, theirs) in contest.pairs.items()}
     return {
         "case": case,
+        "measured": now(),
         "ours_us": round(ours.median_us, 1),
         "peer": peer,
         "peer_us": times[peer],

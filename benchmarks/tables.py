@@ -7,6 +7,7 @@ import json
 import math
 import re
 import statistics
+from datetime import datetime, timedelta
 from pathlib import Path
 
 from ceiling_scout.render.quantities import quantity
@@ -14,10 +15,18 @@ from ceiling_scout.utils.files import write_atomically
 from ceiling_scout.utils.text import duration, size
 
 ROOT = Path(__file__).parents[1]
+HEADLINE_JOBS = (
+    *("embed", "classifier_finetune", "vit_finetune", "lora_sft", "full_sft", "moe_train"),
+    *("chat_one", "chat_batch", "transcribe", "denoise_unet", "denoise_dit"),
+)
+STALE_AFTER = timedelta(days=1)
+NOT_MEASURED = "Not yet measured on a GPU.\n"
 PLACE = re.compile(r"(?s)(<!-- results: (\w+) -->\n).*?(<!-- end -->)")
 
 
 def grid(rows):
+    if not rows:
+        return ""
     columns = list(dict.fromkeys(column for row in rows for column in row))
     lines = [columns, ["---"] * len(columns), *([str(row.get(column, "")) for column in columns] for row in rows)]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
@@ -180,7 +189,8 @@ def loss_curve_table(results):
         | {"With the plan": f"{row['ours'] - row['eager']:+.6f}", "Spread of three seeds": f"{row['seed_spread']:.4f}"}
         for row in results["rows"]
     ]
-    return f"{grid(rows)}\n\nThe plan: {', '.join(f'`{name}`' for name in results['remedies'])}."
+    model = f"The model: {results['model']}. " if "model" in results else ""
+    return f"{grid(rows)}\n\n{model}The plan: {', '.join(f'`{name}`' for name in results['remedies'])}."
 
 
 def fused_gemm_table(results):
@@ -257,22 +267,108 @@ def findings_table(results):
     )
 
 
+def timed(results):
+    return [row for row in results["rows"] if "ours_us" in row]
+
+
+def job_name(row):
+    return {"Job": f"`{row['case']}`", "Card": row["gpu"].split()[1]}
+
+
 def jobs_table(results):
-    rows = [row for row in results["rows"] if "ours_us" in row and "peer" in row]
-    speeds = [
-        {"Job": f"`{row['case']}`", "Card": row["gpu"].split()[1], "Ours": duration(row["ours_us"])}
-        | {"Floor": duration(row["floor_us"]), "Over the best rival": _over_best_rival(row)}
-        | {
-            f"Over {name}": unless_behind_eager(row, name, ratio(row, us))
-            for name, us in sorted(row["peers_us"].items(), key=lambda each: each[0].lower())
-        }
-        for row in rows
-    ]
-    return grid(speeds)
+    return grid(
+        [
+            job_name(row)
+            | {"Ours": duration(row["ours_us"])}
+            | ({"Floor": duration(row["floor_us"])} if row["floor_us"] else {})
+            | {"Over the best rival": _over_best_rival(row)}
+            | {
+                f"Over {name}": unless_behind_eager(row, name, ratio(row, us))
+                for name, us in sorted(row.get("peers_us", {}).items(), key=lambda each: each[0].lower())
+            }
+            for row in timed(results)
+        ]
+    )
+
+
+def mean_over_the_best(rows, total, what):
+    """Only of the jobs whose expert was timed: without it, a weaker rival would flatter us."""
+    gains = {row["case"]: row["peer_us"] / row["ours_us"] for row in rows if "expert" in row.get("peers_us", ())}
+    if not gains:
+        return ""
+    least, some = min(gains, key=gains.get), "" if len(gains) == total else f"{len(gains)} of "
+    mean = f"**{statistics.geometric_mean(gains.values()):.2f}x**"
+    return (
+        f"On {some}{what}, the geometric mean is {mean} the best rival. The least is `{least}`, at {gains[least]:.2f}x."
+    )
+
+
+def jobs_mean(results):
+    rows = [row for row in timed(results) if row["case"] in HEADLINE_JOBS]
+    return mean_over_the_best(rows, len(HEADLINE_JOBS), "the eleven main jobs")
+
+
+def unseen_jobs_mean(results):
+    return mean_over_the_best(timed(results), 10, "ten architectures that nothing was tuned on")
+
+
+def with_mean(mean):
+    return lambda results: (text := jobs_table(results)) and f"{text}\n\n{mean(results)}".strip()
+
+
+def rewritten_jobs_table(results):
+    return grid(
+        [
+            job_name(row)
+            | {"Ours": duration(row["ours_us"])}
+            | {f"Over {name}": f"{ratio(row, each['us'])} ({duration(each['us'])})" for name, each in rivals.items()}
+            for row in timed(results)
+            if (rivals := row.get("rewritten"))
+        ]
+    )
+
+
+def decoding_table(results):
+    return grid(
+        [
+            job_name(row)
+            | {"Ours": duration(row["ours_us"]), "Times its floor": f"{row['ours_us'] / row['floor_us']:.2f}"}
+            | {
+                f"With `{name}`": f"{ratio(each, row['ours_us'])} as fast" if name in each["remedies"] else "not kept"
+                for name, each in row.get("allowed", {}).items()
+            }
+            for row in timed(results)
+            if row["case"].startswith(("chat", "transcribe"))
+        ]
+    )
+
+
+def scripts_table(results):
+    def line(row):
+        eager, searched = row["eager"], row["optimize"]
+        saved_s = (eager["step_us"] - searched["step_us"]) / 1e6
+        cost_s = searched["whole_s"] - eager["whole_s"] + saved_s * row["steps"]
+        whole = {"As written": eager, "With `--optimize`": searched} | (
+            {"With `--plan`": row["plan"]} if "plan" in row else {}
+        )
+        return (
+            {"Script": row["case"], "Steps": row["steps"]}
+            | {name: f"{each['whole_s']:.0f} s" for name, each in whole.items()}
+            | {"A late step": f"{duration(eager['step_us'])} to {duration(searched['step_us'])}"}
+            | {
+                "Its gain": f"**{ratio(row, row['peer_us'])}**",
+                "The plan claimed": f"{searched['claimed_speedup']:.2f}x",
+            }
+            | {"Steps that repay the search": f"{cost_s / saved_s:,.0f}" if saved_s > 0 else "none"}
+        )
+
+    return grid([line(row) for row in timed(results) if "eager" in row])
 
 
 def _over_best_rival(row):
-    return f"**{ratio(row, row['peer_us'])}**" if "expert" in row["peers_us"] else "unknown: no expert was timed"
+    return (
+        f"**{ratio(row, row['peer_us'])}**" if "expert" in row.get("peers_us", ()) else "unknown: no expert was timed"
+    )
 
 
 def job_costs_table(results):
@@ -301,7 +397,15 @@ TABLES = {
     "host_cost": ("host_cost", host_cost_table),
     "findings": ("findings", findings_table),
     "jobs": ("jobs", jobs_table),
+    "jobs_with_mean": ("jobs", with_mean(jobs_mean)),
+    "jobs_mean": ("jobs", jobs_mean),
     "job_costs": ("jobs", job_costs_table),
+    "rewritten_jobs": ("jobs", rewritten_jobs_table),
+    "decoding": ("jobs", decoding_table),
+    "unseen_jobs": ("unseen_jobs", with_mean(unseen_jobs_mean)),
+    "unseen_jobs_mean": ("unseen_jobs", unseen_jobs_mean),
+    "unseen_job_costs": ("unseen_jobs", job_costs_table),
+    "scripts": ("scripts", scripts_table),
     "sanitizer": ("sanitizer", sanitizer_table),
     "fp8_linear": ("fp8_linear", fp8_table),
     "low_precision": ("low_precision", low_precision_table),
@@ -321,19 +425,26 @@ TABLES = {
 }
 
 
+def without_stale(rows):
+    """Rows are replaced one at a time. One that is much older than the newest is of other code."""
+    times = {row["case"]: datetime.fromisoformat(row["measured"]) for row in rows if "measured" in row}
+    fresh = {case for case, time in times.items() if max(times.values()) - time < STALE_AFTER}
+    return [row for row in rows if row["case"] in fresh] if times else rows
+
+
 def table(name):
     file, write = TABLES.get(name, (name, kernel_table))
     path = ROOT / "benchmarks" / "results" / f"{file}.json"
     if not path.exists():
-        return "Not yet measured on a GPU.\n"
+        return NOT_MEASURED
     results = json.loads(path.read_text())
+    if "rows" in results:
+        results["rows"] = without_stale(results["rows"])
+    if not (text := write(results)):
+        return NOT_MEASURED
     libraries = ", ".join(f"{key} {value}" for key, value in results["versions"].items() if key in ("torch", "triton"))
-    cards = (
-        " or ".join(dict.fromkeys(row.get("gpu", results["gpu"]) for row in results["rows"]))
-        if file == "jobs"
-        else results["gpu"]
-    )
-    return f"{write(results)}\n\nMeasured on an {cards} with {libraries}, by `{results['command']}`.\n"
+    cards = " or ".join(dict.fromkeys(row.get("gpu", results["gpu"]) for row in results.get("rows") or [{}]))
+    return f"{text}\n\nMeasured on an {cards} with {libraries}, by `{results['command']}`.\n"
 
 
 def up_to_date(page):

@@ -72,7 +72,7 @@ def a_step_of(case):
     return Trainer, "training_step"
 
 
-def run_here(case, variant, steps):
+def run_here(case, variant, steps, budget):
     import sharing
     import torch
 
@@ -86,7 +86,7 @@ def run_here(case, variant, steps):
         torch.backends.cuda.enable_cudnn_sdp(False)  # else it pays for a cuDNN plan at each new length
         runpy.run_path(sys.argv[0], run_name="__main__")
     else:
-        sys.argv = ["ceiling-scout", *OPTIONS[variant], *sys.argv]
+        sys.argv = ["ceiling-scout", *OPTIONS[variant], *[f"--budget={budget}"] * (variant == "optimize"), *sys.argv]
         try:
             main()
         except SystemExit as end:
@@ -96,6 +96,7 @@ def run_here(case, variant, steps):
     if variant == "optimize":
         plan = json.loads(Path("plan.json").read_text())
         found |= {"search_s": round(plan["search_s"]), "claimed_speedup": round(plan["speedup"], 2)}
+        found["budget_s"] = budget
         found["remedies"] = [remedy["name"] for remedy in plan["remedies"]]
     print(case, variant, found, flush=True)
     if torch.cuda.is_available():
@@ -128,12 +129,13 @@ def main():
     parser.add_argument("script", choices=CASES)
     parser.add_argument("variants", nargs="+", choices=OPTIONS)
     parser.add_argument("--steps", type=int)
+    parser.add_argument("--budget", type=float, default=180, metavar="SECONDS", help="for the search")
     parser.add_argument("--here", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     case = CASES[options.script]
     steps = options.steps or SCRIPTS[case][2]
     if options.here:
-        return run_here(case, options.variants[0], steps)
+        return run_here(case, options.variants[0], steps, options.budget)
     from ceiling_scout.utils.files import cache_dir
 
     folder = cache_dir() / "scripts" / options.script
@@ -145,6 +147,7 @@ def main():
         making = [sys.executable, EXAMPLES / "make_stand_ins.py", SCRIPTS[case][1]]
         subprocess.run(making, cwd=folder, env=environment, check=True)
     command = [sys.executable, Path(__file__).resolve(), options.script, "--here", f"--steps={steps}"]
+    command.append(f"--budget={options.budget}")
     runs = [subprocess.run([*command, each], cwd=folder / "run", env=environment) for each in options.variants]
     sys.exit(any(each.returncode for each in runs))
 
