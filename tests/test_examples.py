@@ -1,7 +1,9 @@
+import importlib.util
 import json
 import os
 import re
 import subprocess
+import sys
 import sysconfig
 from pathlib import Path
 
@@ -56,3 +58,36 @@ def test_a_model_is_split_over_each_kind_of_card(example, tmp_path):
 def test_the_first_ci_run_keeps_its_baseline(example, tmp_path):
     assert "PASS" in example("fail_on_slowdown.sh")
     assert json.loads((tmp_path / "baseline.json").read_text())["totals"]["step_us"] > 0
+
+
+LIBRARY_SCRIPTS = """
+import json, runpy, sys
+from ceiling_scout.optimizer.install import RemediedForward, install
+from ceiling_scout.record.script.find_model import StepFinder
+
+def deliver(found):
+    plans.append(forward := RemediedForward(found.model, ["unpad"], strict=True))
+    found.step(found.calls[0])
+    install(found.model, forward)
+
+examples, plans = sys.argv[1], []
+sys.argv = ["", "bert", "gpt2"]
+runpy.run_path(f"{examples}/make_stand_ins.py")
+rows = [json.loads(line) for line in open("texts.jsonl")][:128]
+with open("short.jsonl", "w") as file:
+    file.writelines(json.dumps(row | {"text": row["text"][: 10 + at % 70]}) + "\\n" for at, row in enumerate(rows))
+for script, model, steps in [("encode", "bert", 1), ("lightning_lm", "gpt2", 4)]:
+    StepFinder(2, deliver, sys.exit)
+    sys.argv = [script, model, "short.jsonl", f"--steps={steps}"]
+    runpy.run_path(f"{examples}/{script}.py")
+print([(len(each.tracer.graphs), bool(each.remedies[0].summary())) for each in plans])
+"""
+
+
+def test_sentence_transformers_and_lightning_lose_their_padding_with_one_trace(tmp_path):
+    if not all(map(importlib.util.find_spec, ("sentence_transformers", "lightning"))):
+        pytest.skip("needs sentence-transformers and lightning")
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1"}
+    command = [sys.executable, "-c", LIBRARY_SCRIPTS, EXAMPLES]
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert done.stdout.splitlines()[-1:] == ["[(1, True), (1, True)]"], done.stderr

@@ -189,3 +189,18 @@ def test_a_diffusers_pipeline_gives_its_denoiser(no_optimizers, found):
     diffusers.DDIMPipeline(unet, diffusers.DDIMScheduler())(num_inference_steps=4)
     [tunable] = found
     assert tunable.model is unet and len(tunable.calls) == 3 and tunable.step(tunable.calls[0]).sample.shape[-1] == 8
+
+
+@pytest.mark.parametrize(
+    ("lengths", "searched"),
+    [([90, 80, 64], [64, 80, 90, 32, 16]), ([64, 64, 64], [64, 64, 64]), ([64, 90, 80], [80, 90, 64])],
+)
+def test_sorted_texts_are_searched_at_shorter_lengths_too(no_optimizers, found, lengths, searched):
+    class Encoder(nn.Embedding):
+        def forward(self, batch):
+            return super().forward(batch["input_ids"]) * batch["attention_mask"][..., None]
+
+    model = Encoder(4, 4).eval().requires_grad_(False)
+    for length in lengths:
+        model(dict.fromkeys(("input_ids", "attention_mask"), torch.ones(2, length, dtype=torch.long)))
+    assert [found[0].step(call).shape[1] for call in found[0].calls] == searched

@@ -29,7 +29,7 @@ class Call:
         self.unread: set[Path] = set()  # outputs that the script never looks at, such as an encoder's token states
         self.unsupported_reason: str | None = None  # why the model must be left as it is
         try:
-            self._inputs = tree_map(_kept, (args, {key: value for key, value in kwargs.items() if key != "streamer"}))
+            self.inputs = tree_map(_kept, (args, {key: value for key, value in kwargs.items() if key != "streamer"}))
         except Exception as error:
             self.unsupported_reason = f"passes it something that cannot be copied ({describe_failure(error)})"
         self._grad, self._inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
@@ -63,7 +63,7 @@ class Call:
             self.seeds[path] = grad.detach().to("cpu", copy=True)  # the script may have no GPU memory to spare
 
     def again(self) -> Any:
-        args, kwargs = tree_map(_unspent, self._inputs)
+        args, kwargs = tree_map(_unspent, self.inputs)
         with ExitStack() as stack:
             stack.enter_context(torch.inference_mode(self._inference))
             stack.enter_context(torch.set_grad_enabled(self._grad))

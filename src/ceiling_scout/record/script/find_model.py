@@ -5,7 +5,7 @@ import inspect
 import threading
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ceiling_scout.record.script.calls import Call, as_step, outside_the_scripts_modes
 from ceiling_scout.record.script.model_hooks import ModelHooks
+from ceiling_scout.record.script.sorted_batches import shortened
 from ceiling_scout.utils.errors import ScoutError
 from ceiling_scout.utils.runtime import find_instances
 
@@ -84,7 +85,7 @@ class StepFinder:
             with self._hooks.traffic.alone_with(model), outside_the_scripts_modes():
                 self._hooks.close()
                 _agree_on_unread(found.calls)
-                self._deliver(found)
+                self._deliver(_with_shorter_batches(found))
             return None
         history.latest = call
         history.recent.appendleft(call)
@@ -141,15 +142,27 @@ def _found(history: _History, call: Call, what: str, batches: int = 1, optimizer
     if reason := _SEVERAL_THREADS if len(history.trainers) > 1 else reason:
         raise ScoutError(f"The {type(call.model).__name__} was left as it is, since the script {reason}.")
     calls = [call, *(each for each in history.recent if each is not call and each.is_like(call))][:MAX_CALLS]
-    note = f"The step that was timed is {what}, on {len(calls)} of the script's batches."
-    note += " The rest of its loop is not in it."
-    return FoundStep(call.model, as_step(optimizer, batches), calls, optimizer, note)
+    return FoundStep(call.model, as_step(optimizer, batches), calls, optimizer, _note(what, calls))
 
 
 def _agree_on_unread(calls: list[Call]) -> None:
     unread = set.intersection(*(each.unread for each in calls[1:] or calls))  # the first may be yet to be made
     for each in calls:
         each.unread = unread
+
+
+def _with_shorter_batches(found: FoundStep) -> FoundStep:
+    if not (shorter := shortened(found.calls)):
+        return found
+    calls = found.calls[: MAX_CALLS - len(shorter)]
+    note = _note("a forward pass", calls)
+    note += f" Its batches are sorted, the longest first, so {len(shorter)} shortened copies were timed too."
+    return replace(found, calls=calls + shorter, note=note)
+
+
+def _note(what: str, calls: list[Call]) -> str:
+    timed = f"The step that was timed is {what}, on {len(calls)} of the script's batches."
+    return f"{timed} The rest of its loop is not in it."
 
 
 def _needs_closure(optimizer: Any) -> bool:
