@@ -237,6 +237,7 @@ def test_view_shows_the_plan_inside_a_demos_report(cli, tmp_path):
     [
         (["view", SAMPLES / "weights_v1.json"], "is not a report, plan or diff"),
         (["view", trace_path("bert_infer")], "is not a Ceiling Scout report"),
+        (["view", trace_path("bert_infer")], "ceiling-scout trace"),
         (["view", SAMPLES / "plan_v1.json", "-o", "r.pdf"], "End it in .html, .md or .csv"),
         (["trace", "--html", "a.json", trace_path("bert_infer")], "ends in .html"),
     ],

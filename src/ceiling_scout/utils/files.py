@@ -15,6 +15,17 @@ from ceiling_scout.utils.text import decode_text
 MIB = 2**20
 
 
+def first_bytes(path: Path, count: int) -> bytes:
+    """To tell a file's kind: without NULs, so that UTF-16 matches too. Empty for a pipe or an unreadable path."""
+    try:
+        if not path.is_file():
+            return b""
+        with path.open("rb") as file:
+            return file.read(count).replace(b"\0", b"")
+    except OSError:
+        return b""
+
+
 def read_text(path: Path, limit_bytes: int = 64 * MIB, noun: str = "text file") -> str:
     """Without its BOM, and with plain newlines."""
     return decode_file(path, limit_bytes, noun)[1].replace("\r\n", "\n").replace("\r", "\n")

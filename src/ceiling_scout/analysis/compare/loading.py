@@ -1,8 +1,7 @@
 """A run is a saved report, a trace, or a folder of ranks' traces."""
 
-import contextlib
+import os
 import re
-import stat
 from pathlib import Path
 
 from ceiling_scout.analysis.distributed import report_trace
@@ -11,6 +10,7 @@ from ceiling_scout.hardware.gpus import Gpu
 from ceiling_scout.schema.report import REPORT_SCHEMA, Report
 from ceiling_scout.schema.stored import load
 from ceiling_scout.utils.errors import ScoutError
+from ceiling_scout.utils.files import first_bytes
 
 HEAD_BYTES = 4096
 _REPORT_KEY = re.compile(rb'"(schema|roofs_basis|totals|findings)"\s*:')
@@ -24,16 +24,10 @@ def load_run(path: Path, gpu: Gpu | None, settings: Settings) -> Report:
 
 
 def _read(path: Path, gpu: Gpu | None, settings: Settings) -> Report:
-    mode, head = 0, b""
-    with contextlib.suppress(OSError):  # the trace reader has the message for a path that cannot be read
-        mode = path.stat().st_mode
-        if stat.S_ISREG(mode):
-            with path.open("rb") as file:
-                head = file.read(HEAD_BYTES).replace(b"\0", b"")  # so that UTF-16 matches too
-    if stat.S_ISDIR(mode):
+    if os.path.isdir(path):  # noqa: PTH112  (never raises)
         from ceiling_scout.analysis.distributed.folders import report_traces
 
         return report_traces([path], gpu, settings, None, lambda _: None)
-    if _REPORT_KEY.search(head):
+    if _REPORT_KEY.search(first_bytes(path, HEAD_BYTES)):
         return load(path, Report, schema=REPORT_SCHEMA, noun="report")
     return report_trace(path, gpu, settings)

@@ -1,3 +1,4 @@
+import re
 import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -27,6 +28,7 @@ def view(
     """Show a saved report, plan or diff again, or write it as a web page, Markdown or CSV."""
     from ceiling_scout.render.page.files import save_page
 
+    _refuse_a_trace(path)
     records = _load(path)
     for target in filter(None, (out, html)):
         if target.exists() and target.samefile(path):
@@ -38,6 +40,14 @@ def view(
     elif not (out or html):
         for record in records:
             _show(record, shlex.join(["ceiling-scout", "view", str(path), "--out", str(path.with_suffix(".html"))]))
+
+
+def _refuse_a_trace(path: Path) -> None:
+    from ceiling_scout.utils.files import first_bytes
+
+    if re.search(rb'\A(\x1f\x8b|SQLite)|"(schemaVersion|traceEvents)"\s*:', first_bytes(path, 4096)):
+        command = shlex.join(["ceiling-scout", "trace", str(path), "--html", "report.html"])
+        raise ScoutError(f"{path} is not a Ceiling Scout report. For a page of a trace: {command}")
 
 
 def _load(path: Path) -> "list[Record]":
