@@ -1,6 +1,6 @@
-"""The expert layer of Qwen3-30B-A3B: 128 experts of 2048 x 768, and 8 for each token. Liger tunes for minutes."""
+"""The expert layer of Qwen3-30B-A3B: 128 experts of 2048 x 768, and 8 for each token."""
 
-from functools import partial
+from functools import cache, partial
 from types import SimpleNamespace
 
 import torch
@@ -23,9 +23,29 @@ def transformers(forward, x, choices, weights, gate_up, down):
     return forward(module, x, choices, weights)
 
 
+@cache
+def narrow_ligers_tuners():
+    """Its whole search takes over four minutes. The larger tiles are left, and it chooses among those."""
+    from liger_kernel.ops import fused_moe_kernels
+    from triton.runtime import Autotuner
+
+    def is_large(config):
+        tile = config.kwargs
+        if "BLOCK_H" in tile:
+            return tile["BLOCK_H"] == 512 and config.num_warps == 4
+        if "BLOCK_M" in tile:
+            return tile["BLOCK_K"] == 32 and tile["BLOCK_N"] == 128
+        return tile["BLOCK_K"] == 64 and config.num_stages in (3, 4)
+
+    for tuner in vars(fused_moe_kernels).values():
+        if isinstance(tuner, Autotuner):
+            tuner.configs = list(filter(is_large, tuner.configs))
+
+
 def liger(x, choices, weights, gate_up, down):
     from liger_kernel.ops.fused_moe import LigerFusedMoEFunction
 
+    narrow_ligers_tuners()
     return LigerFusedMoEFunction.apply(x, gate_up, down, choices.int(), weights)
 
 

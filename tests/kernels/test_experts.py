@@ -163,10 +163,10 @@ def test_its_work_is_counted():
     x, chosen, weights = Tensor((100, 64), "bfloat16"), Tensor((100, 2), "int64"), Tensor((100, 2), "bfloat16")
     given = (x, chosen, weights, Tensor((8, 96, 64), "bfloat16"), Tensor((8, 64, 48), "bfloat16"))
     forward, matrix = 200 * 6 * 64 * 48, Tensor((64, 48), "bfloat16")
-    assert count(Call("ceiling_scout::experts", (*given, "silu", True))).flops == forward
+    assert count(Call("ceiling_scout::experts", (*given, "silu", 3))).flops == forward
     assert count(Call("ceiling_scout::experts_apart", (*given[:3], (matrix,) * 16, (matrix,) * 8))).flops == forward
     for mask, passes in (((True,) * 4 + (False,), 2), ((True, True, False, False, False), 1)):
-        assert count(Call("ceiling_scout::experts_backward", (x, *given, x, x, "silu", mask))).flops == passes * forward
+        assert count(Call("ceiling_scout::experts_backward", (*given, x, x, x, "silu", mask))).flops == passes * forward
 
 
 def test_compiles_for_hopper():

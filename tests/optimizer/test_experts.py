@@ -188,3 +188,19 @@ def test_under_autocast_and_aot_autograd(built):
     assert "stacked_experts" in built[0]
     for ours, theirs in zip(found, expected, strict=True):
         assert ours.dtype == theirs.dtype and (ours - theirs).norm() < 0.01 * theirs.norm()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_padded", [False, True])
+def test_a_loop_trains_in_cuda_graphs_with_its_balancing_loss(is_padded):
+    model = qwen("eager", torch.bfloat16, output_router_logits=True).train()
+    batch = texts([40, 9, 23]) if is_padded else {"input_ids": tokens(3, 40)}
+    batch["labels"] = batch["input_ids"].masked_fill(batch["input_ids"] == 0, -100)
+    eager_loss = model(**batch).loss
+    expected = torch.autograd.grad(eager_loss, model.lm_head.weight)[0]
+    forward, _ = remedied(model, ["unpad", "experts", "fused-loss", "cuda-graph"])
+    for _ in range(6):
+        model.zero_grad()
+        (loss := model(**batch).loss).backward()
+    assert abs(loss - eager_loss) < 0.02 and (model.lm_head.weight.grad - expected).norm() < 0.1 * expected.norm()
+    assert sum(bool(remedy.summary()) for remedy in forward.remedies) == 3 + is_padded

@@ -330,12 +330,12 @@ def _experts_apart(x: Tensor, chosen: Tensor, first: tuple[Tensor, ...], down: t
     return experts_cost(x, *stacks, chosen)
 
 
-@FORMULAS.of("ceiling_scout::experts_backward", "grad x chosen weights up down _ _ _ mask")
+@FORMULAS.of("ceiling_scout::experts_backward", "grad chosen weights up down _ _ _ _ mask")
 def _experts_backward(
-    grad: Tensor, x: Tensor, chosen: Tensor, weights: Tensor, up: Tensor, down: Tensor, mask: tuple[bool, ...]
+    grad: Tensor, chosen: Tensor, weights: Tensor, up: Tensor, down: Tensor, mask: tuple[bool, ...]
 ) -> Cost:
     (for_x, _, for_up, for_down), (count, outputs, width), inner = mask[:4], up.shape, down.shape[2]
-    rows, through_down = chosen.elements, any(mask[:3])
+    x, rows, through_down = like(grad), chosen.elements, any(mask[:3])
     flops = gemm_flops(rows, outputs * (for_x + for_up) + inner * (for_down + through_down), width)
     used = [
         part_of(each, each.elements // count * min(count, rows)) for each in wanted((up, down), (for_x, through_down))

@@ -19,7 +19,7 @@ class Config(NamedTuple):
     num_warps: int
 
 
-_GATE = Autotuner("experts_gate_gemv", lambda: [Config(4, 1024, 4), Config(2, 1024, 4), Config(8, 1024, 8)], __file__)
+_GATE = Autotuner("experts_gate_gemv", lambda: [Config(2, 2048, 4), Config(2, 1024, 4), Config(8, 512, 4)], __file__)
 _DOWN = Autotuner("experts_down_gemv", lambda: [Config(16, 256, 4), Config(32, 256, 8), Config(8, 256, 4)], __file__)
 
 

@@ -93,14 +93,8 @@ def grouped_gemm(
 
 
 @triton.jit
-def _rows_of(Values, Tokens, row, column, is_real, WIDTH: tl.constexpr):
-    source = row if Tokens is None else tl.load(Tokens + row, is_real, 0)
-    return tl.load(Values + source.to(tl.int64)[:, None] * WIDTH + column, is_real[:, None] & (column < WIDTH), 0)
-
-
-@triton.jit
 def weight_grad(
-    A, B, Out, TokensA, TokensB, Groups, M: tl.constexpr, N: tl.constexpr, PRECISION: tl.constexpr,
+    A, B, Out, Groups, M: tl.constexpr, N: tl.constexpr, PRECISION: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
 ):  # fmt: skip
     """For each expert, its rows of A, transposed, times its rows of B."""
@@ -110,9 +104,11 @@ def weight_grad(
     expert, first, count = tl.load(Groups), tl.load(Groups + 1), tl.load(Groups + 2)
     acc = tl.zeros([BLOCK_M, BLOCK_N], tl.float32)
     for start in range(0, count, BLOCK_K):
-        k = start + tl.arange(0, BLOCK_K)
-        a = _rows_of(A, TokensA, first + k, m[None, :], k < count, M)
-        acc = tl.dot(a.T, _rows_of(B, TokensB, first + k, n[None, :], k < count, N), acc, input_precision=PRECISION)
+        k = start + tl.arange(0, BLOCK_K)[:, None]
+        row = (first + k).to(tl.int64)
+        a = tl.load(A + row * M + m[None, :], (k < count) & (m < M)[None, :], 0)
+        b = tl.load(B + row * N + n[None, :], (k < count) & (n < N)[None, :], 0)
+        acc = tl.dot(a.T, b, acc, input_precision=PRECISION)
     tl.store(Out + (expert.to(tl.int64) * M + m[:, None]) * N + n[None, :], acc, (m < M)[:, None] & (n < N)[None, :])
 
 
@@ -124,7 +120,7 @@ def gather_rows(
     if tl.program_id(0) * ROWS < tl.load(Sizes) * TILE:
         row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
         token = tl.load(Tokens + row).to(tl.int64)
-        for start in tl.static_range(0, WIDTH, BLOCK):
+        for start in range(0, WIDTH, BLOCK):
             column = start + tl.arange(0, BLOCK)[None, :]
             values = tl.load(
                 X + token * WIDTH + column, (token >= 0) & (column < WIDTH), 0, eviction_policy="evict_last"

@@ -90,7 +90,8 @@ def _issue_load(job, stages, ahead, step_id, SHAPE: gl.constexpr):
             tma_load(B, [expert * SHAPE[2] + left, k], bar, b, pred)
         if SHAPE[5]:
             columns = gl.arange(0, BLOCK_K, gl.SliceLayout(0, GATHERED))[None, :]
-            cp_async(a, A + k + top.to(gl.int64)[:, None] * SHAPE[3] + columns, (top >= 0)[:, None], ".cg")
+            token = rematerialize(top)[:, None]
+            cp_async(a, A + k + token.to(gl.int64) * SHAPE[3] + columns, token >= 0, ".cg")
             async_copy.commit_group()
         else:
             tma_load(A, [top, k], bar, a, pred)

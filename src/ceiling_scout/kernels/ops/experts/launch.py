@@ -28,7 +28,7 @@ def _gemm_configs(tile: int, value_bytes: int, two_tiles: bool) -> list[Config]:
 
 
 def _weight_grad_configs(value_bytes: int) -> list[Config]:
-    return [Config(128, 32, 8, 4), Config(128, 32, 4, 3)] * (value_bytes == 2) + [Config(64, 32, 4, 2)]
+    return [Config(128, 64, 8, 3), Config(128, 32, 4, 3)] * (value_bytes == 2) + [Config(64, 32, 4, 2)]
 
 
 _GEMM = Autotuner("experts_gemm", _gemm_configs, __file__)
@@ -42,8 +42,8 @@ class Portable:
         self.order, self.activation, self.rows = order, activation, len(order.tokens)
         self.pdl = pdl_options(supports_pdl(order.rows.device))
 
-    def gate(self, x: Tensor, weight: Stack, hidden: Tensor, preact: Tensor | None) -> None:
-        self._gemm("gate", x, weight, hidden, preact, True, hidden.shape[1], weight.shape[1] > hidden.shape[1])
+    def gate(self, x: Tensor, by_token: bool, weight: Stack, hidden: Tensor, preact: Tensor | None) -> None:
+        self._gemm("gate", x, weight, hidden, preact, by_token, hidden.shape[1], weight.shape[1] > hidden.shape[1])
 
     def linear(self, a: Tensor, weight: Stack) -> Tensor:
         out = a.new_empty((self.rows, weight.shape[1]))
@@ -57,20 +57,25 @@ class Portable:
         assert dots is not None
         return out, dots
 
-    def for_weight_grad(self, by_token: Tensor) -> tuple[Tensor, bool]:
-        return by_token, True
+    def gather(self, by_token: Tensor, out: Tensor) -> Tensor:
+        """For a weight's gradient, whose GEMM would have to gather along K."""
+        from ceiling_scout.kernels.ops.experts.kernel import gather_rows
 
-    def weight_grad(self, a: Tensor, a_by_token: bool, b: Tensor, b_by_token: bool, experts: int) -> Tensor:
+        order, block = self.order, min(2048, next_power_of_two(out.shape[1]))
+        gather_rows[(self.rows // 4,)](by_token, out, order.tokens, order.sizes, out.shape[1], order.tile, 4, block)
+        return out
+
+    def weight_grad(self, a: Tensor, b: Tensor, experts: int) -> Tensor:
         from ceiling_scout.kernels.ops.experts.kernel import weight_grad
 
-        m, n, tokens = a.shape[1], b.shape[1], self.order.tokens
+        m, n = a.shape[1], b.shape[1]
         out = a.new_empty((experts, m, n))
 
         def run(config: Config) -> None:
             side = config.block_n
             weight_grad[(-(-m // side) * -(-n // side), experts)](
-                a, b, out, tokens if a_by_token else None, tokens if b_by_token else None, self.order.groups, m, n,
-                _precision(a), side, side, config.block_k, num_warps=config.num_warps, num_stages=config.num_stages,
+                a, b, out, self.order.groups, m, n, _precision(a), side, side, config.block_k,
+                num_warps=config.num_warps, num_stages=config.num_stages,
             )  # fmt: skip
 
         _WEIGHT_GRAD.run(a.device, (a.element_size(),), run)
@@ -129,11 +134,12 @@ class Hopper(Portable):
             and inner >= 256
         )
 
-    def gate(self, x: Tensor, weight: Stack, hidden: Tensor, preact: Tensor | None) -> None:
+    def gate(self, x: Tensor, by_token: bool, weight: Stack, hidden: Tensor, preact: Tensor | None) -> None:
         n, k = hidden.shape[1], x.shape[1]
         saved = [None, None] if preact is None else [_tiles(half, 128, 64) for half in preact.chunk(2, 1)]
         b = _tiles(weight.base.flatten(0, 1), 128, 64)
-        self._launch("gate", [x, b, _tiles(hidden, 128, 64), None, *saved], True, None, 0, n, k, False)
+        a = x if by_token else _tiles(x, 128, 64)
+        self._launch("gate", [a, b, _tiles(hidden, 128, 64), None, *saved], by_token, None, 0, n, k, False)
 
     def linear(self, a: Tensor, weight: Stack) -> Tensor:
         _, n, k = weight.shape
@@ -150,14 +156,7 @@ class Hopper(Portable):
         self._launch("gate_grad", operands, by_token, dots, 0, n, k, True)
         return out, dots
 
-    def for_weight_grad(self, by_token: Tensor) -> tuple[Tensor, bool]:
-        from ceiling_scout.kernels.ops.experts.kernel import gather_rows
-
-        out, order = by_token.new_empty((self.rows, by_token.shape[1])), self.order
-        gather_rows[(self.rows // 4,)](by_token, out, order.tokens, order.sizes, out.shape[1], order.tile, 4, 512)
-        return out, False
-
-    def weight_grad(self, a: Tensor, a_by_token: bool, b: Tensor, b_by_token: bool, experts: int) -> Tensor:
+    def weight_grad(self, a: Tensor, b: Tensor, experts: int) -> Tensor:
         m, n = a.shape[1], b.shape[1]
         out = a.new_empty((experts, m, n))
         operands = [_tiles(a, 64, 128), _tiles(b, 64, 256), _tiles(out.view(-1, n), 128, 64), *[None] * 3]

@@ -41,7 +41,7 @@ def experts(
     if needs_grad(x, weights, gate_up, down, gate_up_bias):
         y = _Experts.apply(x, choices, weights, gate_up, down, gate_up_bias, activation)
     else:
-        y = _forward_op(x, choices, weights, gate_up, down, activation, False, gate_up_bias)[0]
+        y = _forward_op(x, choices, weights, gate_up, down, activation, 0, gate_up_bias)[0]
     return _with_down_bias(y, choices, weights, down_bias)
 
 
@@ -88,7 +88,7 @@ _FORWARD_ROUTE, _BACKWARD_ROUTE = GluonRoute("experts", __file__), GluonRoute("e
 
 def _run_sorted(
     route: GluonRoute, inputs: tuple[Tensor, Tensor, Tensor, Stack, Stack], activation: str,
-    variant: tuple[bool, ...], with_groups: bool, work: Callable[[Portable], list[Tensor]],
+    variant: tuple[int, ...], with_groups: bool, work: Callable[[Portable], list[Tensor]],
 ) -> list[Tensor]:  # fmt: skip
     x, choices, weights, gate_up, down = inputs
     tile = tile_for(choices.numel(), down.shape[0], MAX_TILE if x.element_size() == 2 else 64)
@@ -101,22 +101,26 @@ def _run_sorted(
     )
 
 
+def _allocate_saved(x: Tensor, choices: Tensor, gate_up: Sequence[int], inner: int, saves: int) -> list[Tensor]:
+    """The first `saves` of the hidden activations, their inputs and the gathered tokens."""
+    rows = max_rows(choices.numel(), gate_up[0])
+    return [x.new_empty((rows, width)) for width in (inner, *gate_up[1:])[:saves]]
+
+
 def _allocate_forward(
-    x: Tensor, choices: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, activation: str, save: bool,
+    x: Tensor, choices: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, activation: str, saves: int,
     bias: Tensor | None,
 ) -> list[Tensor]:  # fmt: skip
-    rows = max_rows(choices.numel(), down.shape[0])
-    saved = [x.new_empty((rows, gate_up.shape[1])), x.new_empty((rows, down.shape[2]))] if save else []
-    return [x.new_empty(x.shape), *saved]
+    return [x.new_empty(x.shape), *_allocate_saved(x, choices, gate_up.shape, down.shape[2], saves)]
 
 
 def _launch_forward(
-    x: Tensor, choices: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, activation: str, save: bool,
+    x: Tensor, choices: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, activation: str, saves: int,
     bias: Tensor | None,
 ) -> list[Tensor]:  # fmt: skip
     if not len(x):
-        return _allocate_forward(x, choices, weights, gate_up, down, activation, save, bias)
-    return _forward(x, choices, weights, stacked(gate_up, bias), stacked(down), activation, save)
+        return _allocate_forward(x, choices, weights, gate_up, down, activation, saves, bias)
+    return _forward(x, choices, weights, stacked(gate_up, bias), stacked(down), activation, saves)
 
 
 def _launch_apart(
@@ -124,67 +128,72 @@ def _launch_apart(
     bias: Tensor | None,
 ) -> Tensor:  # fmt: skip
     stacks = left_apart(first, len(down), bias), left_apart(down, len(down))
-    return _forward(x, choices, weights, *stacks, activation, False)[0] if len(x) else x.new_empty(x.shape)
+    return _forward(x, choices, weights, *stacks, activation, 0)[0] if len(x) else x.new_empty(x.shape)
 
 
 def _forward(
-    x: Tensor, choices: Tensor, weights: Tensor, gate_up: Stack, down: Stack, activation: str, save: bool
+    x: Tensor, choices: Tensor, weights: Tensor, gate_up: Stack, down: Stack, activation: str, saves: int
 ) -> list[Tensor]:
     x, choices, weights = x.contiguous(), choices.contiguous(), weights.contiguous()
-    if not save and decode.suits(choices, gate_up, down):
+    if not saves and decode.suits(choices, gate_up, down):
         return [decode.run(x, choices, weights, gate_up, down, activation)]
-    rows = max_rows(choices.numel(), down.shape[0])
-    preact, hidden = x.new_empty((rows, gate_up.shape[1])) if save else None, x.new_empty((rows, down.shape[2]))
+    saved = _allocate_saved(x, choices, gate_up.shape, down.shape[2], max(1, saves))
 
     def work(steps: Portable) -> list[Tensor]:
-        steps.gate(x, gate_up, hidden, preact)
+        hidden, preact, gathered = (*saved, None, None)[:3]
+        assert hidden is not None
+        steps.gate(x if gathered is None else steps.gather(x, gathered), gathered is None, gate_up, hidden, preact)
         return [steps.sum_rows(steps.linear(hidden, down), len(x))]
 
-    found = _run_sorted(_FORWARD_ROUTE, (x, choices, weights, gate_up, down), activation, (save,), False, work)
-    return found if preact is None else [*found, preact, hidden]
+    inputs = (x, choices, weights, gate_up, down)
+    return _run_sorted(_FORWARD_ROUTE, inputs, activation, (saves,), False, work) + saved[:saves]
 
 
 def _allocate_backward(
-    grad: Tensor, x: Tensor, choices: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, preact: Tensor,
-    hidden: Tensor | None, activation: str, wanted: Sequence[bool],
+    grad: Tensor, choices: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, hidden: Tensor | None,
+    preact: Tensor, gathered: Tensor | None, activation: str, wanted: Sequence[bool],
 ) -> list[Tensor]:  # fmt: skip
-    grads = (x, x.shape), (weights, weights.shape), (x, gate_up.shape), (x, down.shape), (x, gate_up.shape[:2])
+    shapes = grad.shape, weights.shape, gate_up.shape, down.shape, gate_up.shape[:2]
+    grads = zip((grad, weights, grad, grad, grad), shapes, strict=True)
     return [like.new_empty(shape) for like, shape in itertools.compress(grads, wanted)]
 
 
 def _launch_backward(
-    grad: Tensor, x: Tensor, choices: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, preact: Tensor,
-    hidden: Tensor | None, activation: str, wanted: Sequence[bool],
+    grad: Tensor, choices: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, hidden: Tensor | None,
+    preact: Tensor, gathered: Tensor | None, activation: str, wanted: Sequence[bool],
 ) -> list[Tensor]:  # fmt: skip
-    if not len(x):
-        empty = _allocate_backward(grad, x, choices, weights, gate_up, down, preact, hidden, activation, wanted)
+    """`hidden` is given for the gradient of `down`, and `gathered` for that of `gate_up`."""
+    if not len(grad):
+        empty = _allocate_backward(grad, choices, weights, gate_up, down, hidden, preact, gathered, activation, wanted)
         return [each.zero_() for each in empty]
-    grad, x, choices, weights = (each.contiguous() for each in (grad, x, choices, weights))
+    grad, choices, weights = (each.contiguous() for each in (grad, choices, weights))
     for_x, for_weights, for_gate_up, _, for_bias = wanted
 
     def work(steps: Portable) -> list[Tensor]:
-        grads, by_token = (grad, True) if hidden is None else steps.for_weight_grad(grad)
-        of_down = [] if hidden is None else [steps.weight_grad(grads, by_token, hidden, False, len(down))]
+        grads = grad if hidden is None else steps.gather(grad, grad.new_empty((len(preact), grad.shape[1])))
+        of_down = [] if hidden is None else [steps.weight_grad(grads, hidden, len(down))]
         if not (for_x or for_weights or for_gate_up or for_bias):
             return of_down
-        grad_preact, dots = steps.gate_grad(grads, by_token, stacked(down.mT), preact)
+        grad_preact, dots = steps.gate_grad(grads, hidden is None, stacked(down.mT), preact)
         del grads
-        found = [steps.sum_rows(steps.linear(grad_preact, stacked(gate_up.mT)), len(x))] if for_x else []
+        found = [steps.sum_rows(steps.linear(grad_preact, stacked(gate_up.mT)), len(grad))] if for_x else []
         found += [steps.sum_dots(dots, weights)] if for_weights else []
-        found += [steps.weight_grad(grad_preact, False, *steps.for_weight_grad(x), len(down))] if for_gate_up else []
+        found += [] if gathered is None else [steps.weight_grad(grad_preact, gathered, len(down))]
         found += of_down
         if for_bias:  # the gradient of a weight whose input is always 1
-            ones = x.new_ones((len(preact), 16))
-            found.append(steps.weight_grad(grad_preact, False, ones, False, len(down))[..., 0].contiguous())
+            ones = grad.new_ones((len(preact), 16))
+            found.append(Portable.weight_grad(steps, grad_preact, ones, len(down))[..., 0].contiguous())
         return found
 
-    inputs = (x, choices, weights, stacked(gate_up), stacked(down))
+    inputs = (grad, choices, weights, stacked(gate_up), stacked(down))
     return _run_sorted(_BACKWARD_ROUTE, inputs, activation, tuple(wanted), any(wanted[2:]), work)
 
 
-_INPUTS = "Tensor x, Tensor choices, Tensor weights, Tensor gate_up, Tensor down"
+_INPUTS = "Tensor choices, Tensor weights, Tensor gate_up, Tensor down"
 _forward_op = define_op(
-    f"experts({_INPUTS}, str activation, bool save, Tensor? bias) -> Tensor[]", _launch_forward, _allocate_forward
+    f"experts(Tensor x, {_INPUTS}, str activation, int saves, Tensor? bias) -> Tensor[]",
+    _launch_forward,
+    _allocate_forward,
 )
 _apart_op = define_op(
     "experts_apart(Tensor x, Tensor choices, Tensor weights, Tensor[] first, Tensor[] down, str activation, "
@@ -193,8 +202,8 @@ _apart_op = define_op(
     lambda x, *_: x.new_empty(x.shape),
 )
 _backward_op = define_op(
-    f"experts_backward(Tensor grad, {_INPUTS}, Tensor preact, Tensor? hidden, str activation, bool[] wanted) "
-    "-> Tensor[]",
+    f"experts_backward(Tensor grad, {_INPUTS}, Tensor? hidden, Tensor preact, Tensor? gathered, str activation, "
+    "bool[] wanted) -> Tensor[]",
     _launch_backward,
     _allocate_backward,
 )
@@ -206,15 +215,16 @@ class _Experts(torch.autograd.Function):
         ctx: Any, x: Tensor, choices: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, bias: Tensor | None,
         activation: str,
     ) -> Tensor:  # fmt: skip
-        y, preact, hidden = _forward_op(x, choices, weights, gate_up, down, activation, True, bias)
-        hidden = hidden if ctx.needs_input_grad[4] else None
-        ctx.save_for_backward(x, choices, weights, gate_up, down, bias, preact, hidden)
+        for_gate_up, for_down = ctx.needs_input_grad[3:5]
+        y, hidden, preact, *more = _forward_op(x, choices, weights, gate_up, down, activation, 2 + for_gate_up, bias)
+        saved = hidden if for_down else None, preact, more[0] if for_gate_up else None
+        ctx.save_for_backward(x, choices, weights, gate_up, down, bias, *saved)
         ctx.activation = activation
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        *inputs, preact, hidden = ctx.saved_tensors
+        *inputs, hidden, preact, gathered = ctx.saved_tensors
         if torch.is_grad_enabled():  # for a second derivative. Views keep one input's gradient out of another's
             x, choices, weights, gate_up, down, bias = inputs = [None if t is None else t.view_as(t) for t in inputs]
             y = reference(x, choices, weights, gate_up, down, ctx.activation, bias)
@@ -222,7 +232,7 @@ class _Experts(torch.autograd.Function):
             found = iter(torch.autograd.grad(y, leaves, grad, create_graph=True))
         else:
             wanted = [ctx.needs_input_grad[index] for index in (0, 2, 3, 4, 5)]
-            found = iter(_backward_op(grad, *inputs[:5], preact, hidden, ctx.activation, wanted))
+            found = iter(_backward_op(grad, *inputs[1:5], hidden, preact, gathered, ctx.activation, wanted))
         return tuple(next(found) if wants else None for wants in ctx.needs_input_grad)
 
 

@@ -14,7 +14,7 @@ from ceiling_scout.kernels.runtime.device import next_power_of_two
 
 MIN_TILE, MAX_TILE = 16, 128
 _MAX_CHUNKS = 128
-_ONE_HOT_VALUES = 8192  # that a program holds at once
+_BLOCK = 128  # pairs that a program ranks against each other
 
 
 class Sorted(NamedTuple):
@@ -48,17 +48,16 @@ def sort_by_expert(choices: Tensor, weights: Tensor, experts: int, tile: int, wi
     pairs, rows = choices.numel(), max_rows(choices.numel(), experts)
     scales, groups = choices.new_empty(rows, dtype=torch.float32), integers(experts, 3) if with_groups else None
     found = Sorted(tile, integers(pairs), integers(rows), scales, integers(rows // tile), groups, integers(1))
-    block_e = next_power_of_two(experts)
-    block = min(128, max(2, _ONE_HOT_VALUES // block_e))
-    chunk = max(2, -(-pairs // (block * _MAX_CHUNKS))) * block
+    block_e = max(32, next_power_of_two(experts))
+    chunk = max(4, -(-pairs // (_BLOCK * _MAX_CHUNKS))) * _BLOCK
     chunks, counts = -(-pairs // chunk), None
     if chunks > 1:
         counts = integers(chunks, block_e)
         count_choices[(chunks,)](
-            choices, counts, found.tokens, scales, pairs, chunk, rows, experts, block_e, block, num_warps=8
+            choices, counts, found.tokens, scales, pairs, chunk, rows, experts, block_e, _BLOCK, num_warps=8
         )
     sort_choices[(chunks,)](
         choices, weights, counts, *found[1:], pairs, min(chunk, pairs), rows, tile, experts, choices.shape[1], block_e,
-        block, num_warps=8, **pdl_options(supports_pdl(choices.device)),
+        _BLOCK, num_warps=8, **pdl_options(supports_pdl(choices.device)),
     )  # fmt: skip
     return found

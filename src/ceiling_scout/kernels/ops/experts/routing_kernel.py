@@ -7,11 +7,11 @@ from ceiling_scout.kernels.common.pdl_kernel import pdl_launch_dependents, pdl_w
 
 
 @triton.jit
-def _one_hot(Choices, pair, pairs, EXPERTS: tl.constexpr, BLOCK_E: tl.constexpr):
-    """A choice that names no expert, as under expert parallelism, has a row of zeros."""
+def _experts_of(Choices, pair, pairs, EXPERTS: tl.constexpr):
+    """And whether each choice names one: under expert parallelism, some do not."""
     expert = tl.load(Choices + pair, pair < pairs, -1)
-    expert = tl.where((expert >= 0) & (expert < EXPERTS), expert, -1).to(tl.int32)
-    return expert, (expert[:, None] == tl.arange(0, BLOCK_E)[None, :]).to(tl.int32)
+    is_expert = (expert >= 0) & (expert < EXPERTS)
+    return tl.where(is_expert, expert, 0).to(tl.int32), is_expert
 
 
 @triton.jit
@@ -23,10 +23,11 @@ def _count(
         row = start + tl.arange(0, 1024)
         tl.store(Tokens + row, -1, row < rows)
         tl.store(Scales + row, 0, row < rows)
-    hits = tl.zeros([BLOCK, BLOCK_E], tl.int32)
+    counts = tl.zeros([BLOCK_E], tl.int32)
     for start in range(tl.program_id(0) * chunk, (tl.program_id(0) + 1) * chunk, BLOCK):
-        hits += _one_hot(Choices, start + tl.arange(0, BLOCK), pairs, EXPERTS, BLOCK_E)[1]
-    return tl.sum(hits, 0)
+        expert, is_expert = _experts_of(Choices, start + tl.arange(0, BLOCK), pairs, EXPERTS)
+        counts += tl.histogram(expert, BLOCK_E, is_expert)
+    return counts
 
 
 @triton.jit(do_not_specialize=["pairs", "chunk", "rows"])
@@ -61,8 +62,9 @@ def sort_choices(
         tl.debug_barrier()
     else:
         counts = tl.zeros([BLOCK_E], tl.int32)
-        for start in range(0, tl.num_programs(0), BLOCK):
-            other = start + tl.arange(0, BLOCK)[:, None]
+        CHUNKS: tl.constexpr = min(128, 16384 // BLOCK_E)
+        for start in range(0, tl.num_programs(0), CHUNKS):
+            other = start + tl.arange(0, CHUNKS)[:, None]
             theirs = tl.load(Counts + other * BLOCK_E + every[None, :], other < tl.num_programs(0), 0)
             counts += tl.sum(theirs, 0)
             earlier += tl.sum(tl.where(other < program, theirs, 0), 0)
@@ -82,9 +84,10 @@ def sort_choices(
     for start in range(program * chunk, (program + 1) * chunk, BLOCK):
         pair = start + tl.arange(0, BLOCK)
         weight = tl.load(Weights + pair, pair < pairs, 0)
-        expert, hits = _one_hot(Choices, pair, pairs, EXPERTS, BLOCK_E)
-        row = tl.sum(hits * (cursor[None, :] + tl.cumsum(hits, 0)), 1) - 1
-        cursor += tl.sum(hits, 0)
+        expert, is_expert = _experts_of(Choices, pair, pairs, EXPERTS)
+        is_ahead = (expert[None, :] == expert[:, None]) & is_expert[None, :] & (pair[None, :] < pair[:, None])
+        row = tl.where(is_expert, tl.gather(cursor, expert, 0) + tl.sum(is_ahead.to(tl.int32), 1), -1)
+        cursor += tl.histogram(expert, BLOCK_E, is_expert)
         tl.store(Rows + pair, row, pair < pairs)
         tl.store(Tokens + row, pair // TOP_K, row >= 0)
         tl.store(Scales + row, weight, row >= 0)
