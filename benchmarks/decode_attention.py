@@ -27,6 +27,7 @@ def cases():
         (1, 600, 4096, 64),
         (1, 16384, 16384, 128),
         (16, 1500, 2048, 128),
+        (32, 300, 1024, 64),
     ]:
         q = random(batch, 32, 1, size, dtype=torch.bfloat16)
         keys, values = (random(batch, 8, length, size, dtype=q.dtype) for _ in range(2))

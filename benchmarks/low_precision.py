@@ -1,21 +1,23 @@
-"""What the remedies `int4` and `fp8` do to the speed of Llama-1B. They are applied directly, with no search.
+"""What the remedies `int4` and `fp8` do to the speed of Llamas of 1B and 8B weights.
 
-Every variant also has the 16-bit remedies in SIXTEEN_BITS. The weights are random, so the error of
-the logits says little about a trained model: `weights_perplexity.py` does.
+They are applied directly, with no search, beside the 16-bit remedies in SIXTEEN_BITS. The weights are random, so the
+error of the logits says little about a trained model: `weights_perplexity.py` does.
 """
 
 import argparse
 from functools import partial
 
+import jobs
 import torch
+import transformers as T
 import workloads
 from harness import save, saved_rows
+from sharing import time_steps
 
-from ceiling_scout.hardware.timer import time_steps
 from ceiling_scout.optimizer.install import RemediedForward, running
 from ceiling_scout.optimizer.tracer import Tracer
+from ceiling_scout.utils.runtime import patch_attr
 
-CASES = ("llama_generate", "llama_prefill")
 SIXTEEN_BITS = [
     "no-needless-mask", "matrix-vector", "fused-norm", "merged-projections", "gated-act", "rotary", "decode-attention",
     "static-cache",
@@ -23,24 +25,33 @@ SIXTEEN_BITS = [
 VARIANTS = {"bf16": [], "fp8": ["fp8"], "int4": ["int4"]}
 
 
+def llama_8b_generate():
+    with torch.device("cuda"):
+        model = T.AutoModelForCausalLM.from_config(jobs._llama_8b(), dtype=torch.bfloat16).eval()
+        prompt = torch.randint(1, model.config.vocab_size, (1, 128))
+    return model, lambda: model.generate(
+        prompt, max_new_tokens=128, min_new_tokens=128, do_sample=False, pad_token_id=0
+    )
+
+
+CASES = {each.__name__: each for each in (workloads.llama_generate, workloads.llama_prefill, llama_8b_generate)}
+
+
 def run(model, forward, step):
     with running(model, forward):
         return step()
 
 
-@torch.no_grad()
 def logits_of(model, step):
-    """Those of the step's first call of the model, at its last token."""
-    seen = []
-    with model.register_forward_hook(
-        lambda _, __, output: seen.append(output.logits[:, -1].double()) if not seen else None
-    ):
-        step()
-    return seen[0]
+    """At the prompt's last token."""
+    config = model.generation_config
+    with patch_attr(config, "return_dict_in_generate", True), patch_attr(config, "output_logits", True):
+        logits = step().logits
+    return (logits[0] if isinstance(logits, tuple) else logits[:, -1]).double()
 
 
 def measure(case):
-    model, step = getattr(workloads, case)()
+    model, step = CASES[case]()
     tracer = Tracer(model.forward)
     forwards = {
         name: RemediedForward(model, [*SIXTEEN_BITS, *more], strict=True, tracer=tracer)

@@ -27,7 +27,8 @@ def cases():
     torch._dynamo.config.recompile_limit = 64
     shapes = [(2048, 2048), (2048, 8192), (128256, 2048), (4096, 14336)]
     layers = [(1, *shape, plain) for shape in shapes] + [(1, 8192, 2048, gated)]
-    for rows, outputs, width, eager in [*layers, (4, 4096, 4096, plain)]:
+    batches = [(4, 4096, 4096, plain), (32, 2048, 8192, plain), (8, 14336, 4096, gated), (64, 14336, 4096, gated)]
+    for rows, outputs, width, eager in layers + batches:
         x = random(rows, width, dtype=torch.bfloat16)
         weights = [random(outputs, width, dtype=x.dtype, scale=width**-0.5) for _ in range(1 + (eager is gated))]
         options = {"activation": "silu", "gated": True} if eager is gated else {}
