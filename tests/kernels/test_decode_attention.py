@@ -5,7 +5,13 @@ from kernel_checks import DEVICE, DTYPES, assert_close_as_eager, compiled_for_ho
 
 from ceiling_scout.kernels.ops.decode_attention import op
 from ceiling_scout.kernels.ops.decode_attention.op import attend, reference, rotate_store_attend, store_and_attend
+from ceiling_scout.kernels.ops.gemv.op import fused_gemv
 from ceiling_scout.kernels.ops.rotary.op import reference as rotary
+
+
+@pytest.fixture(autouse=True, params=["short", "tensor cores"])
+def each_kernel(request, monkeypatch):
+    monkeypatch.setattr(op, "_MAX_SHORT_HEADS", 64 * (request.param == "short"))
 
 
 def decode_attention(q, keys, values, mask=None, scale=None):
@@ -76,7 +82,7 @@ def test_norm_and_rotary_on_rows_of_many_lengths(size, width, eps, dtype, monkey
 
     eager, exact = unfused(dtype), unfused(torch.float64)
     keys[1, :, :1031] = values[1, :, :1031] = eager[1][1, :, :1031] = torch.nan  # padding is not read
-    found = rotate_store_attend(q, keys, values, mask, 0.2, key, value, position, cos, sin, *weights, eps)
+    found = rotate_store_attend(q, keys, values, mask, 0.2, key, value, position, cos, sin, *weights, eps, False)
     assert_close_as_eager(found, eager[0], exact[0])
     assert_close_as_eager(*(each[:, :, 1200] for each in (keys, eager[1], exact[1])))
     assert torch.equal(values[:, :, 1031:], eager[2][:, :, 1031:]) and torch.equal(
@@ -98,16 +104,52 @@ def test_over_two_to_the_31_values():
     check(decode_attention(q, keys, keys)[-1:], q[-1:], keys[-1:], keys[-1:], None)
 
 
-def test_it_compiles_for_hopper():
+@pytest.mark.gpu
+@pytest.mark.parametrize(("batch", "heads", "size"), [(1, 16, 128), (2, 8, 64), (32, 32, 64), (8, 8, 64)])
+def test_layers_of_dependent_launches_in_a_graph(batch, heads, size):
+    """Keys and values lie gigabytes apart, as they can in a real cache."""
+    dtype, width = torch.bfloat16, heads * size
+    memory = torch.empty(2**31 + 2**25, dtype=dtype, device=DEVICE)
+    keys, values = (part[: batch * 8 * 768 * size].view(batch, 8, 768, size).normal_() for part in memory.split(2**31))
+    weights = [random(outputs, width, dtype=dtype, scale=width**-0.5) for outputs in (width, 8 * size, 8 * size)]
+    x, cos, sin = (random(batch, each, dtype=dtype) for each in (width, size, size))
+    mask, position = torch.ones(batch, 1, 1, 768, dtype=torch.bool, device=DEVICE), torch.tensor([500], device=DEVICE)
+
+    def layers(wait):
+        y = x.clone()
+        for _ in range(4):
+            found = fused_gemv(y, weights, [None] * 3, norm="rms", eps=1e-6, is_settled=True)
+            q, key, value = (each.view(batch, -1, 1, size) for each in found)
+            wait()
+            seen = rotate_store_attend(
+                q, keys, values, mask, 0.1, key, value, position, cos, sin, None, None, 0.1, True
+            )
+            wait()
+            (y,) = fused_gemv(seen.view(batch, -1), weights[:1], [None], residual=y, is_settled=True)
+            wait()
+        return y
+
+    layers(torch.cuda.synchronize)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = layers(lambda: None)
+    for step in range(10):
+        x.normal_(), position.add_(7), mask.copy_(torch.arange(768, device=DEVICE) <= position)
+        mask[::2, ..., : 37 * step] = False
+        graph.replay()
+        assert result.isfinite().all() and torch.equal(result, layers(torch.cuda.synchronize))
+
+
+@pytest.mark.parametrize("each_kernel", ["both"])
+def test_it_compiles_for_hopper(each_kernel):
     kernels = compiled_for_hopper(
         """
 from ceiling_scout.kernels.ops.decode_attention.op import store_and_attend
-for size in (64, 256):
-    q, keys, new = (torch.empty(1, *each, size, dtype=torch.bfloat16) for each in ((8, 1), (2, 256), (2, 1)))
+for batch, size in [(1, 64), (1, 256), (16, 64), (16, 256)]:
+    q, keys, new = (torch.empty(batch, *each, size, dtype=torch.bfloat16) for each in ((8, 1), (2, 256), (2, 1)))
     mask, position = torch.empty(1, 1, 1, 256, dtype=torch.bool), torch.zeros(1, dtype=torch.int64)
     store_and_attend(q, keys, keys, mask, 0.1, new, new, position)
 """
     )
-    assert len(kernels) == 2
+    assert len(kernels) == 6
     for kernel in kernels:
         assert not kernel["spilled_bytes"] and kernel["shared_bytes"] < 99 * 1024

@@ -62,19 +62,19 @@ def test_batches_with_split_k(rows, width, dtype, monkeypatch):
 
 
 @pytest.mark.parametrize("format", ["int4", "fp8-e4m3-block"])
-@pytest.mark.parametrize(("rows", "width"), [(1, 200), (2, 8500)])
+@pytest.mark.parametrize(("rows", "width"), [(2, 200), (1, 8500)])
 def test_quantized_weights(rows, width, format):
-    dtype, sizes = DTYPES[-1], (48, 48, 48)
-    weights = [random(outputs, width, dtype=dtype, scale=width**-0.5) for outputs in sizes]
+    dtype, size = DTYPES[-1], 48 if width < 1000 else 16
+    weights = [random(size, width, dtype=dtype, scale=width**-0.5) for _ in range(3)]
     x, scale = random(rows, width, dtype=dtype) + 1, random(width, dtype=dtype)
     for count, options in [
         (3, {"norm": "layer", "eps": 0.1}),
         (2, {"norm": "rms", "norm_weight": scale, "eps": 0.1, "activation": "silu", "gated": True}),
-        (1, {"residual": random(rows, 48, dtype=dtype)}),
+        (1, {"residual": random(rows, size, dtype=dtype)}),
     ]:
-        stacked, biases = quantize_weight(torch.cat(weights[:count]), format), [random(48, dtype=dtype)] * count
+        stacked, biases = quantize_weight(torch.cat(weights[:count]), format), [random(size, dtype=dtype)] * count
         found = fused_gemv(x, weights[:count], biases, format=format, quantized=stacked[2:], **options)
-        check(x, stacked.dequantize().split(48), biases, found, **options)
+        check(x, stacked.dequantize().split(size), biases, found, **options)
 
 
 def test_what_the_kernel_does_not_take():
@@ -110,9 +110,10 @@ def test_in_a_graph():
 
 
 @pytest.mark.gpu
-def test_over_two_to_the_31_weights():
+@pytest.mark.parametrize("rows", [1, 8])
+def test_over_two_to_the_31_weights(rows):
     weight = torch.empty(2**20 + 8, 2048, dtype=torch.bfloat16, device=DEVICE).normal_()
-    x, last = random(1, 2048, dtype=torch.bfloat16), weight[-512:]
+    x, last = random(rows, 2048, dtype=torch.bfloat16), weight[-512:]
     assert_close_as_eager(matrix_vector(x, weight)[:, -512:], F.linear(x, last), F.linear(x.double(), last.double()))
 
 

@@ -78,7 +78,7 @@ def _several_linears(
 
 @FORMULAS.of("ceiling_scout::decode_attention", "q k v mask _ unmasked")
 @FORMULAS.of("ceiling_scout::store_and_attend", "q k v mask _ new_key new_value _ unmasked")
-@FORMULAS.of("ceiling_scout::rotate_store_attend", "q k v mask _ new_key new_value _ _ _ _ _ _ unmasked")
+@FORMULAS.of("ceiling_scout::rotate_store_attend", "q k v mask _ new_key new_value _ _ _ _ _ _ _ unmasked")
 def _decode_attention(
     q: Tensor, k: Tensor, v: Tensor, mask: Arg = None, unmasked: int | None = None, **stored: Tensor
 ) -> Cost:

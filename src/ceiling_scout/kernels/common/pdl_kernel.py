@@ -28,15 +28,6 @@ def prefetch_then_wait(Lines, USE_PDL: tl.constexpr):
 
 
 @triton.jit
-def prefetch_span(Start, num_bytes):
-    """Into L2, on Hopper and later. Each start and size is a multiple of 16 bytes, and a size may be 0."""
-    tl.inline_asm_elementwise(
-        "{ .reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; mov.b32 $0, 0; }",
-        "=r,l,r", [Start, num_bytes], tl.int32, False, 1,
-    )  # fmt: skip
-
-
-@triton.jit
 def prefetch_vector(Vector, size, USE_PDL: tl.constexpr):
     """A norm's weight or a bias is read after the wait, and must not come from DRAM then."""
     if USE_PDL and Vector is not None:

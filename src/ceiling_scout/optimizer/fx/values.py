@@ -50,6 +50,13 @@ def is_steady(node: Node) -> bool:
     return not is_ever_written(node) and all(map(is_steady, sources))
 
 
+def origin_of(node: Node) -> Node:
+    """The node whose memory this one's result is a view of, or else itself."""
+    while node.all_input_nodes and fx.share_memory(fx.example(node.all_input_nodes[0]), fx.example(node)):
+        node = node.all_input_nodes[0]
+    return node
+
+
 def remove_if_unused(node: Node) -> None:
     """With the views and constants that only it has read. Each would cost a launch, or a copy from the host."""
     if not is_erased(node) and not node.users and fx.op_name(node) in _REPEATABLE | set(_PLACE_OF_VALUE):

@@ -17,6 +17,7 @@ from ceiling_scout.optimizer.fx.effects import has_no_external_users, no_side_ef
 from ceiling_scout.optimizer.fx.nodes import named_arguments
 from ceiling_scout.optimizer.fx.ops import graph_op
 from ceiling_scout.optimizer.fx.replace import inserting_for
+from ceiling_scout.optimizer.fx.values import origin_of
 from ceiling_scout.optimizer.patterns.activations import activations_after
 from ceiling_scout.optimizer.patterns.linear import Linear
 from ceiling_scout.optimizer.patterns.norms import norm_ending_at
@@ -96,10 +97,7 @@ def fuse(layers: dict[Node, Linear], quantize: Callable[..., list[Node]] | None 
 
 def _are_settled(weights: list[Node], x: Node) -> bool:
     """Whether any write to them is over. The kernel that makes `x` comes between, unless `x` is the caller's."""
-    origin = x
-    while origin.all_input_nodes and fx.share_memory(fx.example(origin.all_input_nodes[0]), fx.example(x)):
-        origin = origin.all_input_nodes[0]
-    return origin.op != "placeholder" and not any(map(is_written_in_graph, weights))
+    return origin_of(x).op != "placeholder" and not any(map(is_written_in_graph, weights))
 
 
 def _before_idle_steps(x: Node) -> tuple[Node, list[Node]]:

@@ -5,6 +5,7 @@ It acts ahead of the remedies for norms and RoPE, since it takes over those of t
 
 import operator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -16,7 +17,7 @@ from ceiling_scout.optimizer.fx import nodes as fx
 from ceiling_scout.optimizer.fx.effects import has_no_external_users, no_side_effects_between
 from ceiling_scout.optimizer.fx.nodes import named_arguments, size_hint
 from ceiling_scout.optimizer.fx.replace import inserting_for, substitute
-from ceiling_scout.optimizer.fx.values import are_interchangeable
+from ceiling_scout.optimizer.fx.values import are_interchangeable, origin_of
 from ceiling_scout.optimizer.passes._kernel_remedy import KernelRemedy
 from ceiling_scout.optimizer.patterns.norms import norm_ending_at
 from ceiling_scout.optimizer.patterns.rotary import RotarySite, rotary_ending_at
@@ -58,7 +59,8 @@ def _replace(node: Node) -> bool:
         if writes and (heads := _rotated_heads(q, node, writes)):
             query, key = heads
             stored = (key.source(), writes[1].args[3], writes[0].args[2])
-            before = (query.rotary.cos, query.rotary.sin, query.weight, key.weight, query.eps)
+            before: tuple[Any, ...] = (query.rotary.cos, query.rotary.sin, query.weight, key.weight, query.eps)
+            before += (_is_settled([keys, values, mask, stored[2], *before], query.input, min(writes)),)
             new = fx.call(node.graph, _ROTATE_STORE_ATTEND, query.source(), keys, values, mask, scale, *stored, *before)
             replaced |= {*query.nodes, *key.nodes}
         else:
@@ -105,6 +107,13 @@ def _rotated_heads(q: Node, reader: Node, writes: list[Node]) -> list[_Heads] | 
         and no_side_effects_between(min(both[0].nodes + both[1].nodes), min(writes))
     )
     return both if fits else None
+
+
+def _is_settled(operands: list[Any], q: Node, write: Node) -> bool:
+    """Whether they are all there before the kernel that makes the queries starts."""
+    projection = origin_of(q)
+    are_earlier = all(origin_of(each) < projection for each in operands if isinstance(each, Node))
+    return projection.op != "placeholder" and are_earlier and no_side_effects_between(projection, write)
 
 
 def _with_norm(heads: _Heads) -> _Heads | None:

@@ -1,5 +1,6 @@
 """Attention for one new token over a KV cache: keys are read once for each GQA group, and only if unmasked."""
 
+import operator
 from typing import NamedTuple
 
 import torch
@@ -8,12 +9,14 @@ from torch import Tensor
 
 from ceiling_scout.kernels.common.pdl import pdl_options, supports_pdl
 from ceiling_scout.kernels.common.split_k import counters_on
-from ceiling_scout.kernels.runtime.device import can_launch, is_tma_aligned, next_power_of_two, num_sms
+from ceiling_scout.kernels.runtime.device import can_launch, next_power_of_two, num_sms
 from ceiling_scout.kernels.runtime.library import define_op, needs_grad
 
 MAX_HEAD_BYTES = 512
 MAX_GROUP = 64
 MAX_SPLITS = 64
+_MAX_SHORT_HEADS = 64  # of all rows
+_MAX_SHORT_BYTES = 2**24  # of keys, if each query head had its own
 
 
 def attend(q: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float) -> Tensor:
@@ -60,48 +63,57 @@ class Config(NamedTuple):
     num_warps: int
     num_stages: int
     splits: int  # at most: a row with few keys uses fewer
-    prefetch_bytes: int  # of all programs together
-    late: int = 0
-    trust: bool = False
-    min_group: int = 1
+    is_short: bool = False
+    joins: bool = False
 
 
-def _config(pairs: int, length: int, head_bytes: int, device: torch.device) -> Config:
-    splits = max(1, min(-(-length // 64), 3 * num_sms(device) // pairs, MAX_SPLITS))
-    return Config(64, 4, 3 if head_bytes <= 256 else 1, splits, 2**24)
+def _config(batch: int, heads: int, kv_heads: int, length: int, head_bytes: int, device: torch.device) -> Config:
+    blocks, sms = -(-length // 64), num_sms(device)
+    if batch * heads <= _MAX_SHORT_HEADS and batch * heads * length * head_bytes <= _MAX_SHORT_BYTES:
+        return Config(64, 8 if head_bytes > 128 else 4, 1, max(1, min(blocks, 2 * sms // (batch * heads), 8)), True)
+    splits = max(1, min(blocks, 3 * sms // (batch * kv_heads), MAX_SPLITS))
+    return Config(64, 4, 3 if head_bytes <= 256 else 1, splits)
 
 
 def _launch(
     q: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, scale: float,
     new_key: Tensor | None = None, new_value: Tensor | None = None, position: Tensor | None = None,
     cos: Tensor | None = None, sin: Tensor | None = None, q_weight: Tensor | None = None,
-    key_weight: Tensor | None = None, eps: float | None = None,
+    key_weight: Tensor | None = None, eps: float | None = None, is_settled: bool = False,
 ) -> Tensor:  # fmt: skip
-    from ceiling_scout.kernels.ops.decode_attention import kernel
+    from ceiling_scout.kernels.ops.decode_attention import kernel, short_kernel
 
     (batch, kv_heads, length, head_dim), heads = keys.shape, q.shape[1]
-    group, block_d, pairs = heads // kv_heads, max(16, next_power_of_two(head_dim)), batch * kv_heads
-    config = _config(pairs, length, block_d * q.element_size(), q.device)
-    result = _allocate(q)
-    partials = q.new_empty(batch * heads * config.splits * (block_d + 16), dtype=torch.float32)
+    group, block_d = heads // kv_heads, max(16, next_power_of_two(head_dim))
+    config = _config(batch, heads, kv_heads, length, block_d * q.element_size(), q.device)
+    splits, result = config.splits + (config.is_short and position is not None), _allocate(q)
+    partials = q.new_empty(batch * heads * splits * (block_d + 16), dtype=torch.float32)
+    vectors = [None if each is None else each.contiguous() for each in (cos, sin, q_weight, key_weight)]
+    is_settled &= all(map(operator.is_, vectors, (cos, sin, q_weight, key_weight)))  # a copy is only just written
     if mask is not None:
+        is_settled &= mask.stride(3) == 1
         mask = (mask if mask.stride(3) == 1 else mask.contiguous()).expand(batch, 1, 1, length)
-    cos, sin, q_weight, key_weight = (
-        None if each is None else each.contiguous() for each in (cos, sin, q_weight, key_weight)
-    )
     width = 0 if cos is None else cos.shape[-1]
     strides = [(0, 0) if each is None else each.stride()[:2] for each in (q, keys, values, new_key, new_value)]
-    is_dense = all(each.stride(2) == head_dim and is_tma_aligned(each) for each in (keys, values))
-    prefetch_keys = config.prefetch_bytes // (2 * pairs * config.splits * head_dim * q.element_size()) * is_dense
-    kernel.decode_attention[pairs, config.splits](
-        q, keys, values, mask, new_key, new_value, position, cos, sin, q_weight, key_weight, result, partials,
-        counters_on(q.device), *strides, 0 if mask is None else mask.stride(0),
-        width if cos is not None and cos.numel() > width else 0, length, scale, eps or 0.0, prefetch_keys, config.late,
-        kv_heads, group, head_dim, width // 2, keys.stride(2), values.stride(2), eps is not None,
-        max(config.min_group, next_power_of_two(group)), block_d,
-        config.block_n, max(1, min(16, 1024 * config.num_warps // (next_power_of_two(group) * block_d))), config.trust,
-        num_warps=config.num_warps, num_stages=config.num_stages, **pdl_options(supports_pdl(q.device)),
+    arguments = (
+        q, keys, values, mask, new_key, new_value, position, *vectors, result, partials, counters_on(q.device),
+        *strides, 0 if mask is None else mask.stride(0), width if cos is not None and cos.numel() > width else 0,
+        length, scale, eps or 0.0, kv_heads, group, head_dim, width // 2, keys.stride(2), values.stride(2),
+        eps is not None, block_d, config.block_n,
     )  # fmt: skip
+    pdl = pdl_options(supports_pdl(q.device))
+    options = {"num_warps": config.num_warps, "num_stages": config.num_stages, **pdl}
+    if config.is_short:
+        most = max(9, splits)
+        short_kernel.short_attention[batch * heads, splits](*arguments, int(is_settled), most, config.joins, **options)
+        if not config.joins:
+            short_kernel.join_splits[(batch * heads,)](partials, result, splits, head_dim, block_d, most, **pdl)
+    else:
+        block_group = next_power_of_two(group)
+        chunk = max(1, min(16, 4096 // (block_group * block_d)))
+        kernel.decode_attention[batch * kv_heads, splits](
+            *arguments, max(block_group, 256 // block_d), chunk, **options
+        )
     return result
 
 
@@ -114,12 +126,13 @@ _op = define_op(
 )
 _storing_op = define_op(f"store_and_attend({_STORING}) -> Tensor", _launch, _allocate)
 rotate_store_attend = define_op(
-    f"rotate_store_attend({_STORING}, Tensor cos, Tensor sin, Tensor? q_weight, Tensor? key_weight, float? eps) "
-    "-> Tensor",
+    f"rotate_store_attend({_STORING}, Tensor cos, Tensor sin, Tensor? q_weight, Tensor? key_weight, float? eps, "
+    "bool is_settled) -> Tensor",
     _launch,
     _allocate,
 )
 """`store_and_attend`, after RoPE of q and the new key. cos and sin hold one row, or one for each of the batch.
 
-With an `eps`, each head first goes through an RMSNorm with those weights. Ask `is_supported` first.
+With an `eps`, each head first goes through an RMSNorm with those weights. `is_settled` promises that a kernel
+still running can write only to q and the new key and value. Ask `is_supported` first.
 """

@@ -11,6 +11,7 @@ from ceiling_scout.kernels.common.split_k import counters_on
 from ceiling_scout.kernels.runtime.device import next_power_of_two, num_sms
 
 QUANTIZED_TILE = 16  # each quantized layer's outputs are a multiple of this
+_MAX_SPLITS = 8
 
 
 class Norm(NamedTuple):
@@ -48,9 +49,10 @@ class GemvConfig(NamedTuple):
 
 
 def gemv_config(outputs: int, width: int, bits: int, gated: bool) -> GemvConfig:
-    """A thread reads 16 bytes of each row in a block, and holds about 256 bytes."""
+    """A thread reads 16 bytes of each row in a block, and holds about 256 bytes. Many unrolled blocks would spill."""
     run = 128 // bits
-    num_warps = max(1, min(4, next_power_of_two(width) // (32 * run)))
+    threads = next_power_of_two(width) // run  # that one block would take
+    num_warps = max(1, min(4, threads // 32), threads // (32 * (4 if bits == 4 else 8 if bits == 8 else 16)))
     block_k = 32 * run * num_warps
     ahead = min(-(-width // block_k), 2 if bits < 16 else 4)
     return GemvConfig(max(4 if bits == 4 else 1, 16 // next_power_of_two(ahead) // (1 + gated)), ahead, num_warps)
@@ -81,41 +83,39 @@ class SkinnyConfig(NamedTuple):
     block_n: int  # rows of the weights in a program, a gate's partners included
     block_k: int
     num_stages: int
-    num_warps: int
-    swap: bool
     splits: int
-    prefetch_bytes: int  # of all programs together
-    late: int = 0
-    fuse_norm: bool = False
+    lines: int = 0
 
 
 def skinny_config(rows: int, outputs: int, width: int, device: torch.device) -> SkinnyConfig:
-    block_m = 16 if rows <= 16 else 32 if rows <= 32 else 64
-    splits = max(1, min(2 * num_sms(device) // -(-outputs // 64), 8, width // 256))
-    return SkinnyConfig(block_m, 64, 64, 5, 4, True, splits, 2**23)
+    """One program for each SM, or two where each still has a long way along K."""
+    block_m, block_k = max(16, next_power_of_two(rows)), 128 if supports_pdl(device) else 64  # else less shared memory
+    tiles, steps, sms = -(-outputs // 64), -(-width // block_k), num_sms(device)
+    splits = max(1, sms // tiles)
+    if tiles <= sms and (steps >= 16 * splits if block_m == 64 else splits > 1 and steps > 16 * splits):
+        splits *= 2
+    return SkinnyConfig(block_m, 64, block_k, 3 if block_m == 64 else 4, min(splits, steps, _MAX_SPLITS))
 
 
-def skinny_gemm(x: Tensor, norm: Norm, layers: Layers, results: Sequence[Tensor]) -> None:
+def skinny_gemm(x: Tensor, layers: Layers, results: Sequence[Tensor]) -> None:
     from ceiling_scout.kernels.ops.gemv import skinny_kernel
 
     (rows, width), sizes = x.shape, layers.sizes
     config = skinny_config(rows, sum(sizes), width, x.device)
-    if not (config.fuse_norm and norm.kind):
-        x, norm = normalized(x, norm), Norm()
     tiles = sum(-(-size * (1 + layers.gated) // config.block_n) for size in sizes[: len(results)])
     partials = x.new_empty(
-        tiles * config.splits * rows * (config.block_n + 16) if config.splits > 1 else 1, dtype=torch.float32
+        tiles * config.splits * rows * config.block_n if config.splits > 1 else 1, dtype=torch.float32
     )
-    prefetch_bytes = config.prefetch_bytes // (sum(sizes) * config.splits) // 128 * 128
     skinny_kernel.skinny_gemm[tiles, config.splits](
-        x, tuple(layers.weights), layers.biases_or(x), tuple(results), sizes, norm.weight, layers.residual, partials,
-        counters_on(x.device), rows, width, norm.eps, prefetch_bytes, config.late, bool(norm.kind),
-        layers.biased, layers.activation, layers.gated, config.block_m, config.block_n, config.block_k, config.swap, 8,
-        num_warps=config.num_warps, num_stages=config.num_stages, **pdl_options(supports_pdl(x.device)),
+        x, tuple(layers.weights), layers.biases_or(x), tuple(results), sizes, layers.residual, partials,
+        counters_on(x.device), rows, width, layers.biased, layers.activation, layers.gated, config.block_m,
+        config.block_n, config.block_k, config.lines, _MAX_SPLITS, num_stages=config.num_stages,
+        **pdl_options(supports_pdl(x.device)),
     )  # fmt: skip
 
 
 def normalized(x: Tensor, norm: Norm) -> Tensor:
+    """For many rows, a launch of its own takes less time than a norm within each tile of the GEMM."""
     from ceiling_scout.kernels.ops.gemv.layers_kernel import normalize_rows
 
     if not norm.kind:

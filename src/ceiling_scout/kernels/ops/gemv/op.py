@@ -94,7 +94,7 @@ def _launch(
         return _separately(launch.normalized(rows, norm).view(x.shape), layers, format, quantized)
     results = _allocate(x, weights, biases, norm_kind, norm_weight, norm_bias, eps, activation, gated)
     if is_skinny:
-        launch.skinny_gemm(rows, norm, layers, results)
+        launch.skinny_gemm(launch.normalized(rows, norm), layers, results)
     else:
         launch.gemv(rows, norm, layers, results, is_settled, quantized)
     return results
