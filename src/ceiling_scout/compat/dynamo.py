@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import CodeType
 from typing import Any
 
@@ -55,6 +55,10 @@ class _FrameCallback:
             # Sizes that happen to be equal in the first batch must not be taken for one.
             with torch._dynamo.config.patch(_SETTINGS), shape_config.patch(use_duck_shape=False):
                 return self._torchdynamo_orig_backend(frame, *rest)
+
+
+def caching_fake_ops(cache: bool) -> AbstractContextManager[object]:
+    return nullcontext() if cache else torch._dynamo.config.patch(fake_tensor_cache_enabled=False)
 
 
 def suppressing_errors(suppress: bool) -> AbstractContextManager[object]:

@@ -12,7 +12,14 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from ceiling_scout.compat.dynamo import CompileError, compile_with, forget_traces, suppressing_errors, symbolic_sizes
+from ceiling_scout.compat.dynamo import (
+    CompileError,
+    caching_fake_ops,
+    compile_with,
+    forget_traces,
+    suppressing_errors,
+    symbolic_sizes,
+)
 from ceiling_scout.optimizer.backend import Rewriter
 from ceiling_scout.optimizer.fx.checkpoints import with_real_checkpoints
 from ceiling_scout.optimizer.fx.nodes import copy_of
@@ -100,6 +107,7 @@ class Tracer:
         tokens = [] if DECODE_STEP.get() else list(_integer_tensors(list(frame.f_locals.values())))
         with (
             symbolic_sizes([(each, range(each.ndim)) for each in tokens]),
+            caching_fake_ops(not REQUEST.get()),  # without the cache, `generate` is traced a quarter sooner
             suppressing_errors(not rewriter.strict),
             tracing_through_default_loss(),
             keeping_calls_whole(),

@@ -20,7 +20,7 @@ from ceiling_scout.optimizer.runtime.stand_ins import REQUEST, with_others
 BATCHES = (1, 16, 32, 64)
 LENGTH = 256
 _LOG = logging.getLogger(__name__)
-WARMED_ON: tuple[str, ...] = ()
+WARMED_ON = ("cuda",)
 
 
 def compile_for_other_batches(graph: GraphModule, run: Runnable, args: Sequence[Any], position: Tensor) -> None:

@@ -63,7 +63,8 @@ def _is_plain(cache: Any, kinds: tuple[type, ...]) -> bool:
         return False
     if not (filled := _filled(cache)) or any(getattr(layer, "record_past", False) for layer in cache.layers):
         return False
-    return all(layer.get_seq_length() == length_of(cache) > 0 for layer in _with_keys(cache)[: len(filled)])
+    length = length_of(cache)
+    return length > 0 and all(layer.get_seq_length() == length for layer in _with_keys(cache)[: len(filled)])
 
 
 def length_of(cache: Any) -> int:

@@ -165,7 +165,8 @@ class Search:
         else:
             self.compile_s = max(self.compile_s, self._warm_up_s)
             self._reserve_s = self._proof_s()
-            self._cost_s[False] = 0  # that paid for the trace, which the next trials share
+            # That paid for the trace, which the next trials share. Those that generate still build several graphs.
+            self._cost_s[False] = self._warm_up_s / 8 if self.trials.stream.short_steps else 0
 
     def _proof_s(self) -> float:
         started_s, steps = self._now_s(), self.trials.stream.steps
@@ -177,7 +178,7 @@ class Search:
             self.eager_trials = self.trials.on(steps[:count])
             if (self._now_s() - started_s) * (count + 1) / count > EAGER_PASS_S:
                 break
-        return (FIRST_ROUNDS + 1) * (self._now_s() - started_s)
+        return (FIRST_ROUNDS // 2 + 1) * (self._now_s() - started_s)
 
     def _prune(self, spare_s: float, known: Collection[str] = ()) -> None:
         """Leave out each remedy in turn, the doubtful first. An idle one may then take its places."""

@@ -69,7 +69,8 @@ class Trials:
             timings = time_steps(passes, rounds=rounds, warmup=0, warns=to_report).values()
             return [Timing(tuple(us / steps for us in each.samples_us), each.warnings) for each in timings]
 
-        one, other = timed(FIRST_ROUNDS if to_report else FIRST_ROUNDS // 2)
+        is_slow = bool(self.stream.short_steps)  # eager generates for seconds
+        one, other = timed(FIRST_ROUNDS if to_report and not is_slow else FIRST_ROUNDS // 2)
         ratios, slower_s = _ratios(one, other), steps * max(one.median_us, other.median_us) / 1e6
         is_plain = min(ratios) > CLEAR_RATIO or max(ratios) < 1 / CLEAR_RATIO
         if is_plain and (not to_report or slower_s > TIMING_S):
