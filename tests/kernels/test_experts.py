@@ -15,10 +15,9 @@ from kernel_checks import (
 
 from ceiling_scout.costs import count
 from ceiling_scout.kernels import experts
-from ceiling_scout.kernels.common.activations import ACTIVATIONS
 from ceiling_scout.kernels.ops.experts import decode
 from ceiling_scout.kernels.ops.experts.launch import Hopper
-from ceiling_scout.kernels.ops.experts.op import experts_apart, reference
+from ceiling_scout.kernels.ops.experts.op import ACTIVATIONS, experts_apart, reference
 from ceiling_scout.kernels.ops.experts.routing import max_rows, sort_by_expert, tile_for
 from ceiling_scout.kernels.ops.experts.stack import stacked
 from ceiling_scout.schema.calls import Call, Tensor
@@ -56,7 +55,9 @@ def test_matches_eager_at_odd_sizes_with_empty_and_overloaded_experts(tokens, co
 
 
 @pytest.mark.parametrize("tokens", [1, 20])
-@pytest.mark.parametrize(("activation", "gated"), [("gelu", False), ("relu", True), ("gelu_tanh", True)])
+@pytest.mark.parametrize(
+    ("activation", "gated"), [("gelu", False), ("relu2", False), ("relu", True), ("gelu_tanh", True)]
+)
 def test_other_activations_and_no_gate(activation, gated, tokens):
     ours, plain = partial(experts, activation=activation), partial(eager, activation=activation)
     assert_matches_eager(ours, plain, inputs(tokens, 3, 2, 32, 24, torch.float16, gated))

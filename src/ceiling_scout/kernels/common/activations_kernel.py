@@ -46,6 +46,8 @@ def activate(x, ACTIVATION: tl.constexpr, PRECISE: tl.constexpr):
         x = x * _sigmoid(x, PRECISE)
     elif ACTIVATION == "relu":
         x = tl.where(x < 0, 0, x)  # unlike `maximum`, this keeps NaN
+    elif ACTIVATION == "relu2":
+        x = tl.where(x < 0, 0, x * x)
     return x
 
 
@@ -60,6 +62,8 @@ def activate_grad(x, ACTIVATION: tl.constexpr, PRECISE: tl.constexpr):
     elif ACTIVATION == "silu":
         gate = _sigmoid(x, PRECISE)
         result = gate + x * gate * (1 - gate)
+    elif ACTIVATION == "relu2":
+        result = tl.where(x < 0, 0, 2 * x)
     else:
         result = tl.where(x > 0, 1.0, 0.0)
     return result

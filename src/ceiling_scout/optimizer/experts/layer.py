@@ -47,7 +47,7 @@ class ExpertLayer:
 def stacked_experts(
     x: Tensor, choices: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, activation: str
 ) -> Tensor:
-    return experts(x, choices, weights, gate_up, down, activation)  # type: ignore[arg-type]
+    return experts(x, choices, weights, gate_up, down, activation)
 
 
 @graph_op
@@ -55,7 +55,7 @@ def listed_experts(
     x: Tensor, choices: Tensor, weights: Tensor, first: list[Tensor], down: list[Tensor], activation: str,
     first_bias: Tensor | None, down_bias: Tensor | None,
 ) -> Tensor:  # fmt: skip
-    return experts_apart(x, choices, weights, first, down, activation, first_bias, down_bias)  # type: ignore[arg-type]
+    return experts_apart(x, choices, weights, first, down, activation, first_bias, down_bias)
 
 
 def follow(owner: Any, path: Path) -> Any:

@@ -17,8 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ceiling_scout.kernels.common.activations import ACTIVATIONS
-from ceiling_scout.kernels.ops.experts.op import MAX_EXPERTS, reference
+from ceiling_scout.kernels.ops.experts.op import ACTIVATIONS, MAX_EXPERTS, reference
 from ceiling_scout.optimizer.experts.layer import ExpertLayer, Path, Router, by_expert, compute, follow, operands
 from ceiling_scout.optimizer.experts.miniature import INNER, WIDTH, miniature, settings
 

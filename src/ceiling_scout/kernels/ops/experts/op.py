@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ceiling_scout import catalog
-from ceiling_scout.kernels.common.activations import ACTIVATIONS, Activation, check_activation
+from ceiling_scout.kernels.common import activations
 from ceiling_scout.kernels.ops.experts import decode
 from ceiling_scout.kernels.ops.experts.launch import Hopper, Portable
 from ceiling_scout.kernels.ops.experts.routing import MAX_TILE, max_rows, sort_by_expert, tile_for
@@ -18,12 +18,13 @@ from ceiling_scout.kernels.runtime.device import can_launch
 from ceiling_scout.kernels.runtime.gluon_route import GluonRoute
 from ceiling_scout.kernels.runtime.library import define_op, needs_grad
 
+ACTIVATIONS = activations.ACTIVATIONS | {"relu2": lambda x: F.relu(x).square()}
 MAX_EXPERTS = 4096  # the sort holds a count for each in registers
 MAX_PAIRS = catalog.EXPERTS.max_rows
 
 
 def experts(
-    x: Tensor, choices: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, activation: Activation = "silu",
+    x: Tensor, choices: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, activation: str = "silu",
     gate_up_bias: Tensor | None = None, down_bias: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     """For each token, the sum over its `choices` of `weights` times that expert's MLP.
@@ -46,7 +47,7 @@ def experts(
 
 
 def experts_apart(
-    x: Tensor, choices: Tensor, weights: Tensor, first: list[Tensor], down: list[Tensor], activation: Activation,
+    x: Tensor, choices: Tensor, weights: Tensor, first: list[Tensor], down: list[Tensor], activation: str,
     gate_up_bias: Tensor | None = None, down_bias: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     """`experts` with no checks, on a tensor for each matrix: `first` has each expert's gate and up in turn.
@@ -237,7 +238,8 @@ class _Experts(torch.autograd.Function):
 
 
 def _check(x: Tensor, choices: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, activation: str) -> None:
-    check_activation(str(activation))  # None is no activation here
+    if activation not in ACTIVATIONS:
+        raise ValueError(f"Unknown activation {activation!r}. Use one of: {', '.join(ACTIVATIONS)}.")
     if x.ndim != 2 or down.ndim != 3 or down.shape[1] != x.shape[1]:
         raise ValueError(
             f"x must be (tokens, width) and down (experts, width, inner), not {tuple(x.shape)} and {tuple(down.shape)}."
