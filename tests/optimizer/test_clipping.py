@@ -35,7 +35,7 @@ class Job:
             self.waited.append(clipping._waiting is not None)
             look = after_clip(self, held)
             self.optimizer.step()
-            assert clipping._waiting is None
+            assert clipping._waiting is None and set(map(type, self.weights)) == {nn.Parameter}
             seen.append([norm, look, [weight.grad.clone() for weight in self.weights]])
         self.undo()
         return seen, self.weights
@@ -55,6 +55,8 @@ LOOKS = {
     "runs a backward pass": (lambda job: None, lambda job, _: job.backward(), True),
     "clips again": (lambda job: None, lambda job, _: clip_grad_norm_(job.weights, 0.1), True),
     "copies the optimizer": (lambda job: None, lambda job, _: len(copy.deepcopy(job.optimizer).param_groups), True),
+    "copies a weight": (lambda job: None, lambda job, _: type(copy.deepcopy(job.weights[0])) is nn.Parameter, True),
+    "calls the model": (lambda job: None, lambda job, _: [job.model(job.x), clipping._waiting is None], True),
     "holds one": (lambda job: job.weights[0].grad, lambda job, held: held.clone(), False),
     "holds all": (lambda job: [each.grad for each in job.weights], lambda job, held: held[0].clone(), False),
     "holds an alias": (lambda job: job.weights[0].grad.data, lambda job, held: held.clone(), False),
@@ -70,7 +72,7 @@ def test_whoever_looks_sees_clipped_gradients(before, after, waits):
 
 def test_other_norms_and_a_part_of_the_weights_and_undo_leaves_no_trace():
     def torchs():
-        return vars(torch.nn.utils.clip_grad).copy(), nn.Parameter.grad, torch.autograd._engine_run_backward
+        return vars(torch.nn.utils.clip_grad).copy(), torch.autograd._engine_run_backward
 
     before, first, second, eager = torchs(), Job(True), Job(True), Job(False)
     for options in ({"norm_type": 1}, {"error_if_nonfinite": True}, {}):

@@ -1,6 +1,5 @@
 """Every attribute of torch that we replace, and the ways to replace one. A patch's own logic stays with its user."""
 
-import functools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
@@ -19,7 +18,6 @@ PATCHED = {
     # To clip gradients within the update
     "total_norm": "torch.nn.utils:clip_grad._get_total_norm",
     "scale_gradients": "torch.nn.utils:clip_grad._clip_grads_with_norm_",
-    "parameter_grad": "torch.nn:Parameter.grad",
     # To follow a script
     "module_call": "torch.nn:Module.__call__",
     "compile": "torch:compile",
@@ -52,22 +50,11 @@ def patch_for_good(name: str, replacement: Function) -> None:
     setattr(*_place(name), replacement)
 
 
-def swapped(name: str, replacement: Any) -> Any:
-    """Returns what was there. It is quick enough for every step."""
-    owner, attribute = _known_place(name)
-    before = getattr(owner, attribute)
-    setattr(owner, attribute, replacement)
-    return before
-
-
 def _place(name: str) -> tuple[object, str]:
     current(name)  # for its message, if it is gone
     module, _, path = PATCHED[name].partition(":")
     owner, _, attribute = path.rpartition(".")
     return resolve(f"{module}:{owner}"), attribute
-
-
-_known_place = functools.cache(_place)
 
 
 def autocast_disabled() -> AbstractContextManager[None]:

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from ceiling_scout.compat.patches import current
 from ceiling_scout.compat.torch import require_symbols
 from ceiling_scout.optimizer.remedy import Remedy
+from ceiling_scout.optimizer.runtime.clipping import scale_now
 from ceiling_scout.optimizer.runtime.fused_optim import FusedUpdates, can_fuse, plain_class, unwrapped
 from ceiling_scout.optimizer.verify.optim import update_fault
 from ceiling_scout.utils.user_code import describe_failure
@@ -32,6 +33,10 @@ class FusedOptimizer(Remedy):
         if self._updates is None and self.optimizer and (cls := plain_class(optimizer := unwrapped(self.optimizer))):
             self._updates = FusedUpdates(optimizer, cls)
         return self._updates.installed() if self._updates else nullcontext()
+
+    def around_call(self) -> AbstractContextManager[object]:
+        scale_now()  # a weight whose gradient waits has another class, which would need a trace of its own
+        return nullcontext()
 
     def summary(self) -> str | None:
         if self._updates and self._updates.has_updated:

@@ -1,7 +1,7 @@
 """`clip_grad_norm_` over an optimizer's weights: the norm in one launch, and the scaling within Adam's own pass.
 
 The scaling can wait only while nobody sees the gradients. So nobody else may hold one, and until the step, reading a
-weight's `.grad` or starting a backward pass first scales them all.
+weight's `.grad`, calling the model or starting a backward pass first scales them all.
 """
 
 import functools
@@ -17,7 +17,7 @@ from torch.nn import Parameter
 from torch.optim import Optimizer
 
 from ceiling_scout.compat import torch as private
-from ceiling_scout.compat.patches import current, patched, swapped
+from ceiling_scout.compat.patches import current, patched
 from ceiling_scout.kernels.ops.adam.op import Clip, NormLaunch
 from ceiling_scout.kernels.runtime.device import can_launch
 from ceiling_scout.optimizer.runtime.adam_step import grad_of, is_being_recorded
@@ -43,6 +43,7 @@ class Clipping:
             if not _active:
                 for name, method in (("total_norm", Clipping._norm), ("scale_gradients", Clipping._scale)):
                     _patches.enter_context(patched(name, _tried_first(method, current(name))))
+                _patches.enter_context(patched("run_backward", _after_scaling(current("run_backward"))))
             _active.append(self)
         try:
             yield
@@ -82,9 +83,10 @@ class Clipping:
             if _waiting or len(set(map(id, grads))) < len(grads) or _holders(grads) != _holders_of_a_lone_gradient():
                 return None
             stream = torch.cuda.current_stream(norm.device) if norm.is_cuda else None
-            replaced = swapped("parameter_grad", _WATCHED_GRAD), swapped("run_backward", _watched_backward)
-            _waiting = _Scaling(Clip(norm, float(max_norm)), dict(zip(map(id, grads), grads, strict=True)), stream)
-            _replaced[:] = replaced
+            clip, by_id = Clip(norm, float(max_norm)), dict(zip(map(id, grads), grads, strict=True))
+            _waiting = _Scaling(clip, by_id, weights, stream)
+            for weight in weights:
+                weight.__class__ = _Watched
         return True
 
 
@@ -116,36 +118,31 @@ def _holders_of_a_lone_gradient() -> tuple[int, int]:
 class _Scaling(NamedTuple):
     clip: Clip
     grads: dict[int, Tensor]  # those that are yet to be scaled, by id
+    weights: list[Parameter]
     stream: Any
 
 
-_replaced: list[Any] = []  # while a scaling waits: the weights' attribute `grad`, and what runs a backward pass
-
-
-def _watched(access: Callable[..., Any]) -> Callable[..., Any]:
-    def call(weight: Parameter, *value: Any) -> Any:
-        if (scaling := _waiting) and id(grad_of(weight)) in scaling.grads:
-            scale_now()
-        return access(weight, *value)
+def _after_scaling(function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        scale_now()
+        return function(*args, **kwargs)
 
     return call
 
 
-_WATCHED_GRAD = property(*(_watched(getattr(Tensor.grad, name)) for name in ("__get__", "__set__", "__delete__")))
+class _Watched(Parameter):
+    """The class of a weight while its gradient waits."""
 
-
-def _watched_backward(*args: Any, **kwargs: Any) -> Any:
-    scale_now()
-    return _replaced[1](*args, **kwargs)
+    grad = property(*(_after_scaling(getattr(Tensor.grad, name)) for name in ("__get__", "__set__", "__delete__")))
+    __deepcopy__ = _after_scaling(Parameter.__deepcopy__)
 
 
 def scale_now() -> None:
     global _waiting
     with _lock:
         scaling, _waiting = _waiting, None
-        if scaling:
-            swapped("parameter_grad", _replaced[0])
-            swapped("run_backward", _replaced[1])
+        for weight in scaling.weights if scaling else ():
+            weight.__class__ = Parameter
         if scaling and (grads := list(scaling.grads.values())):
             with torch.no_grad(), torch.cuda.stream(scaling.stream):
                 private.foreach_mul_(grads, scaling.clip.factor(grads[0].dtype))

@@ -26,7 +26,7 @@ def update_fault(optimizer: Optimizer, cls: type[Optimizer]) -> str | None:
             cases[str(settings), device, dtype] = settings
     for (_, device, dtype), settings in cases.items():
         if dtype.is_floating_point:
-            exact = _moves(cls, settings | {"fused": None}, device, dtype, torch.float64, fused=False)
+            exact = _moves(cls, settings | {"fused": None}, torch.device("cpu"), dtype, torch.float64, fused=False)
             eager, ours = (
                 float((_moves(cls, settings, device, dtype, dtype, fused) - exact).norm() / exact.norm())
                 for fused in (False, True)
@@ -46,7 +46,7 @@ def _moves(
         return torch.randn(length, generator=generator, device="cpu").to(stored).to(device, used)
 
     weights = [torch.nn.Parameter(random(length)) for length in LENGTHS]
-    start = torch.cat(weights).double()
+    start = torch.cat(weights).cpu().double()
     probe = cls([settings | {"params": weights}])
     with FusedUpdates(probe, cls).installed() if fused else nullcontext():
         for step in range(STEPS):
@@ -54,4 +54,4 @@ def _moves(
                 weight.grad = random(len(weight)) * 2 ** (step % 2)
             torch.nn.utils.clip_grad_norm_(weights, MAX_NORM)
             inspect.unwrap(cls.step)(probe)  # below the hooks, which would take this for the user's optimizer
-    return torch.cat(weights).double() - start
+    return torch.cat(weights).cpu().double() - start
