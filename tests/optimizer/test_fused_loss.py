@@ -283,3 +283,19 @@ def test_the_trainer_gets_the_same_weights_and_reads_no_logits(bf16, tmp_path, m
     found, expected = train(model), train(eager)
     assert (found - expected).norm() < (3e-2 if bf16 else 1e-4) * expected.norm()
     assert "last layer" in forward.remedies[-1].summary()
+
+
+@pytest.mark.parametrize("padding", [None, 2, -1])
+def test_a_tied_embedding_adds_to_the_heads_gradient(padding):
+    def language_model(w, ids, t):
+        rows = F.embedding(ids, w, padding)
+        return F.cross_entropy(F.linear(rows.tanh(), w).view(-1, CLASSES), t.view(-1)), rows * 2
+
+    (_, w, _, t), codes = layer_inputs(4, 30), []
+    forward = rewritten(language_model, "fused-loss")
+    forward.remedies[0].build = lambda run, graph, _: codes.append(graph.code) or run
+    ids = torch.randint(-3, 4, t.shape, device=DEVICE) % CLASSES  # each comes often
+    assert_matches_eager(forward, language_model, [w, ids, t])
+    assert ".embed_and_share." in codes[0]
+    w.requires_grad_()
+    torch.testing.assert_close(*(torch.autograd.grad(f(w, ids, t)[1].sum(), w) for f in (forward, language_model)))

@@ -7,7 +7,7 @@ only the cross-entropy is ours.
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -25,6 +25,7 @@ from ceiling_scout.optimizer.fx.nodes import size_hint
 from ceiling_scout.optimizer.fx.ops import graph_op
 from ceiling_scout.optimizer.fx.replace import inserting_for, substitute
 from ceiling_scout.optimizer.passes._kernel_remedy import KernelRemedy
+from ceiling_scout.optimizer.passes._tied_embedding import share_with_embedding
 from ceiling_scout.optimizer.patterns.linear import Linear
 from ceiling_scout.optimizer.patterns.losses import LastLayer, Loss, match_last_layer, match_loss, repeat_step
 from ceiling_scout.optimizer.remedy import Runnable
@@ -91,6 +92,8 @@ class FusedLoss(KernelRemedy):
                 for replaced in (node, loss.turn, *reversed([*(layer.nodes if layer else [loss.source]), *loss.steps])):
                     if replaced and not replaced.users and not is_erased(replaced):
                         fx.remove([replaced])
+                if fused.target is layer_and_loss and not self.before_a_compiler:
+                    share_with_embedding(fused, cast(Node, fused.args[1]))
                 self.num_matches += 1
 
     def _fuse_with_layer(self, loss: Loss, layer: LastLayer) -> Node:
