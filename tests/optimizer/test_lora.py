@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from kernel_checks import DEVICE, assert_close_as_eager, random
-from rewriting import applies, rewritten
+from rewriting import applies, rewritten, without_code_generation
 from small_models import decoder, remedied, tokens
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -137,6 +137,18 @@ def test_folded_dropout_is_the_dropout_of_its_remedy_alone():
     assert not any("functional.dropout" in code for code in codes)
     undropped = logits_and_gradients(model.eval(), model, ids)[1]
     assert (results[0][1] - undropped).norm() > 0.2 * undropped.norm()
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_the_kernels_under_a_compiler(checkpointed, monkeypatch):
+    without_code_generation(monkeypatch)
+    model, ids = with_adapters(), tokens()
+    if checkpointed:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    forward, _ = remedied(model, ["lora", "torch-compile"])
+    found, expected = (logits_and_gradients(run, model, ids) for run in (model, forward.original))
+    assert all((ours - theirs).norm() < 0.02 * theirs.norm() for ours, theirs in zip(found, expected, strict=True))
+    assert all(remedy.summary() for remedy in forward.remedies)
 
 
 @pytest.mark.gpu

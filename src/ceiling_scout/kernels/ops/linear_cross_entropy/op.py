@@ -15,7 +15,7 @@ from ceiling_scout.kernels.ops.cross_entropy.op import reference as cross_entrop
 from ceiling_scout.kernels.ops.linear_cross_entropy.gemm_exp import GemmExp
 from ceiling_scout.kernels.ops.linear_cross_entropy.labelled import input_gradient, labelled_first
 from ceiling_scout.kernels.runtime.autotune import Autotuner
-from ceiling_scout.kernels.runtime.device import can_launch, is_hopper, num_sms, tma_descriptor
+from ceiling_scout.kernels.runtime.device import can_launch, is_hopper, next_power_of_two, num_sms, tma_descriptor
 from ceiling_scout.kernels.runtime.gluon_route import GluonRoute
 from ceiling_scout.kernels.runtime.library import define_op, needs_grad, refuse_second_derivative
 
@@ -187,11 +187,13 @@ def _on_labelled_rows(
     share = row_share(target, classes, ignore_index, reduction)
     share = share if grad_loss is None else share * grad_loss
     width = classes + -classes % 64
-    chunk = _chunk_tokens(len(target), width * x.element_size(), CHUNK_BYTES * (1 + wanted[1]))
+    # As long as can be, since the later ones are often empty.
+    chunk = min(len(target), _max_tokens(width * x.element_size(), CHUNK_BYTES * (1 + wanted[1])))
     order, counts = labelled_first(target, ignore_index, chunk)
     x, weight = x.reshape(-1, hidden).index_select(0, order), aligned_rows(weight.to(x.dtype).contiguous())
     fused = GemmExp(x, weight, target.index_select(0, order), share, ignore_index, use_gluon)
-    buffer, terms, carry = x.new_empty((chunk, width)), [], None
+    # Of few sizes, so that the CUDA graphs of a pool can share it.
+    buffer, terms, carry = x.new_empty(next_power_of_two(chunk * width))[: chunk * width].view(chunk, width), [], None
     for start, count in zip(range(0, len(x), chunk), counts, strict=True):
         tokens, exps = slice(start, start + chunk), buffer[: len(x) - start]
         term, inputs = fused.fill(exps, tokens, count)
@@ -207,9 +209,13 @@ def _on_labelled_rows(
     return [loss, *grads]
 
 
+def _max_tokens(row_bytes: int, max_bytes: int) -> int:
+    return max(128, max_bytes // row_bytes // 128 * 128)
+
+
 def _chunk_tokens(tokens: int, row_bytes: int, max_bytes: int) -> int:
     """Chunks of about one size, in whole tiles of 128."""
-    chunks = -(-tokens // max(128, max_bytes // row_bytes // 128 * 128))
+    chunks = -(-tokens // _max_tokens(row_bytes, max_bytes))
     return min(tokens, -(-tokens // (128 * chunks)) * 128)
 
 

@@ -205,20 +205,32 @@ def gated_products(
 
 
 @triton.jit
-def sum_parts(Parts, Sums, shapes, BLOCK_P: tl.constexpr, BLOCK: tl.constexpr):
-    """For several tensors. A shape holds the number of parts and an eighth of a part's size, both times 16.
+def _sum_block(Parts, Sum, shape, block, BLOCK_P: tl.constexpr, BLOCK: tl.constexpr):
+    """Returns the block's number among those of the tensors that follow."""
+    count, size = shape[0] // 16, shape[1] // 16 * 8
+    blocks = tl.cdiv(size, BLOCK)
+    if (block >= 0) & (block < blocks):
+        index = block * BLOCK + tl.arange(0, BLOCK)
+        total = tl.zeros((BLOCK,), tl.float32)
+        for first in range(0, count, BLOCK_P):
+            offset, mask = _tile(first, count, index, size, BLOCK_P)
+            total += tl.sum(tl.load(Parts + offset, mask, 0).to(tl.float32), 0)
+        tl.store(Sum + index, total, index < size)
+    return block - blocks
 
-    So scaled, all are alike to Triton, which would else compile again for each mix of their divisors.
+
+@triton.jit
+def sum_parts(
+    Parts, Sums, shapes, NARROW_P: tl.constexpr, NARROW: tl.constexpr, WIDE_P: tl.constexpr, WIDE: tl.constexpr
+):
+    """For several tensors. Narrow ones have many parts, in 16 bits, and so another tile than the others.
+
+    A shape holds the number of parts and an eighth of a part's size, both times 16. So scaled, all are alike to Triton,
+    which would else compile again for each mix of their divisors.
     """
     block = tl.program_id(0)
     for which in tl.static_range(len(Parts)):
-        count, size = shapes[which][0] // 16, shapes[which][1] // 16 * 8
-        blocks = tl.cdiv(size, BLOCK)
-        if (block >= 0) & (block < blocks):
-            index = block * BLOCK + tl.arange(0, BLOCK)
-            total = tl.zeros((BLOCK_P, BLOCK), tl.float32)
-            for first in range(0, count, BLOCK_P):
-                offset, mask = _tile(first, count, index, size, BLOCK_P)
-                total += tl.load(Parts[which] + offset, mask, 0).to(tl.float32)
-            tl.store(Sums[which] + index, tl.sum(total, 0), index < size)
-        block -= blocks
+        if Parts[which].dtype.element_ty == tl.float32:
+            block = _sum_block(Parts[which], Sums[which], shapes[which], block, WIDE_P, WIDE)
+        else:
+            block = _sum_block(Parts[which], Sums[which], shapes[which], block, NARROW_P, NARROW)

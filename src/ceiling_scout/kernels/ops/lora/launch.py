@@ -1,5 +1,6 @@
 """The launches of `kernel.py`, on dense 16-bit matrices."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -17,16 +18,17 @@ class Config(NamedTuple):
     programs_per_sm: int
 
 
-# Each fits in the shared memory of any card since Ampere. They are not tuned at run time: the memory bounds them.
+# The best on Hopper. They are not tuned at run time, since one kernel works in place.
 CONFIGS = {
-    "down": Config(64, 128, 4, 3, 2),
-    "down backward": Config(64, 128, 4, 3, 2),
+    "down": Config(64, 128, 4, 3, 1),
+    "down backward": Config(64, 128, 8, 3, 1),
     "up": Config(64, 128, 4, 2, 4),
     "up backward": Config(64, 128, 4, 3, 2),
-    "gated": Config(64, 64, 4, 3, 3),
-    "gated backward": Config(64, 64, 4, 2, 2),
+    "gated": Config(64, 128, 4, 3, 2),
+    "gated backward": Config(32, 64, 2, 3, 4),
 }
-SUM_TILE = 8, 256, 4  # parts, values and warps
+MAX_NARROW_PARTS, NARROW_TILE = 64, 8192  # the most parts that a program loads at once, and as how many values
+WIDE_TILE = 8, 512  # parts and values
 
 
 class Dropout(NamedTuple):
@@ -50,12 +52,19 @@ class _Grid(NamedTuple):
         kernel[(sum(self.blocks), self.splits)](*args, **self.options)
 
 
+@functools.cache
+def _has_little_shared_memory(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_properties(device).shared_memory_per_block_optin < 2**17
+
+
 def _grid(name: str, wides: Sequence[Tensor], rank: int, stacked: int = 1) -> _Grid:
     config = CONFIGS[name]
     blocks, tiles = [-(-each.shape[1] // config.block_n) for each in wides], -(-len(wides[0]) // config.block_m)
     tiles_each = -(-tiles // max(1, config.programs_per_sm * num_sms(wides[0].device) // sum(blocks)))
     options = {"RANK": rank, "BLOCK_R": max(16, next_power_of_two(stacked * rank))}
-    options |= {"BLOCK_M": config.block_m, "BLOCK_N": config.block_n, "STAGES": config.num_stages}
+    is_wide = options["BLOCK_R"] > (64 if stacked > 1 else 16)
+    stages = max(1, config.num_stages - is_wide - _has_little_shared_memory(wides[0].device))
+    options |= {"BLOCK_M": config.block_m, "BLOCK_N": config.block_n, "STAGES": stages}
     return _Grid(blocks, -(-tiles // tiles_each), options | {"num_warps": config.num_warps})
 
 
@@ -65,10 +74,13 @@ Sums = list[tuple[Tensor, Tensor]]  # parts, and the tensor that is to get their
 def add_up(sums: Sums) -> None:
     from ceiling_scout.kernels.ops.lora.kernel import sum_parts
 
-    (parts, results), (block_p, block, num_warps) = zip(*sums, strict=True), SUM_TILE
+    parts, results = zip(*sums, strict=True)
+    most = max((len(each) for each in parts if each.element_size() == 2), default=0)
+    narrow_parts = min(MAX_NARROW_PARTS, next_power_of_two(max(16, most)))
+    blocks = {2: min(256, NARROW_TILE // narrow_parts), 4: WIDE_TILE[1]}
+    programs = sum(-(-result.numel() // blocks[each.element_size()]) for each, result in sums)
     shapes = tuple((16 * len(each), 2 * result.numel()) for each, result in sums)
-    programs = sum(-(-result.numel() // block) for result in results)
-    sum_parts[(programs,)](parts, results, shapes, block_p, block, num_warps=num_warps)
+    sum_parts[(programs,)](parts, results, shapes, narrow_parts, blocks[2], *WIDE_TILE)
 
 
 def _parts(count: int, result: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
