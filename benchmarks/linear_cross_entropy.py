@@ -12,7 +12,11 @@ from ceiling_scout.hardware.memory import peak_bytes
 from ceiling_scout.kernels import linear_cross_entropy
 from ceiling_scout.schema.calls import Call, Tensor
 
-SHAPES = {"llama_train": (8192, 2048, 128256), "gpt2_train": (8192, 768, 50257)}  # tokens, hidden, classes
+SHAPES = {  # tokens, those with a label, hidden and classes
+    "llama_train": (8192, 8192, 2048, 128256),
+    "gpt2_train": (8192, 8192, 768, 50257),
+    "full_sft, 60% labelled": (2560, 1536, 1024, 151936),
+}
 
 
 def eager(x, weight, target):
@@ -32,11 +36,11 @@ def liger(x, weight, target):
 
 def exact_gradients(x, weight, target):
     """In float64, a few tokens at a time."""
-    x, weight = x.detach().double(), weight.detach().double()
+    x, weight, count = x.detach().double(), weight.detach().double(), (target != -100).sum()
     grad_x, grad_weight = torch.empty_like(x), torch.zeros_like(weight)
     for tokens in torch.arange(len(x), device=x.device).split(512):
         logits = F.linear(x[tokens], weight).requires_grad_()
-        (grad,) = torch.autograd.grad(F.cross_entropy(logits, target[tokens], reduction="sum") / len(x), logits)
+        (grad,) = torch.autograd.grad(F.cross_entropy(logits, target[tokens], reduction="sum") / count, logits)
         grad_x[tokens] = grad @ weight
         grad_weight.addmm_(grad.T, x[tokens])
     return grad_x, grad_weight
@@ -55,15 +59,16 @@ def peak_memory(works):
 
 
 def cases():
-    for name, (tokens, hidden, classes) in SHAPES.items():
+    for name, (tokens, labelled, hidden, classes) in SHAPES.items():
         x = random(tokens, hidden, dtype=torch.bfloat16).requires_grad_()
         weight = random(classes, hidden, dtype=torch.bfloat16, scale=0.02).requires_grad_()
         inputs = [x, weight, torch.randint(classes, (tokens,), device=x.device)]
+        inputs[2][torch.randperm(tokens)[labelled:]] = -100
         functions = {"eager": eager, "eager, no upcast": eager_in_16_bits, "torch.compile": compiled(eager)}
         ours = forward_and_backward(linear_cross_entropy, inputs)
         peers = {name: forward_and_backward(function, inputs) for name, function in functions.items()}
         tensors = Tensor(tuple(x.shape), "bfloat16"), Tensor(tuple(weight.shape), "bfloat16")
-        args = (*tensors, None, Tensor((tokens,), "int64"), -100, 0.0, "mean", None, (True, True, False))
+        args = (*tensors, None, Tensor((labelled,), "int64"), -100, 0.0, "mean", None, (True, True, False))
         cost = count(Call("ceiling_scout::linear_cross_entropy", args))
         yield Case(
             f"forward + backward, {name}: {tokens}x{hidden}, {classes} classes",
