@@ -1,6 +1,5 @@
 import json
 import math
-import re
 from pathlib import Path
 from typing import Literal, get_args, get_origin
 
@@ -171,8 +170,11 @@ def test_json_keeps_its_fields():
 
 def test_the_manual_lists_every_topic():
     manual = (Path(__file__).parents[2] / "docs" / "deriving.md").read_text(encoding="utf-8")
-    listed = dict(re.findall(r"`([\w-]+)`(\\\*)?", manual.partition("| Theme |")[2].partition("\n\n")[0]))
-    assert {name: bool(star) for name, star in listed.items()} == {name: name in MEASURABLE for name in topics()}
+    assert [
+        name
+        for name, topic in topics().items()
+        if f"`{name}`{'*' * (name in MEASURABLE)} | {topic.title} |" not in manual
+    ] == []
 
 
 def test_a_hybrids_requests_each_hold_their_state():
