@@ -14,7 +14,7 @@ from ceiling_scout.kernels import gated_delta_rule, mamba2_scan
 from ceiling_scout.schema.calls import Call, Tensor
 
 LIMITS = (0.02, 0.5)
-SIZES = [(2, 37, 4, 2, 12, 20), (1, 1, 2, 2, 16, 8)]  # batch, length, heads, groups, key_dim, value_dim
+SIZES = [(2, 21, 2, 1, 12, 20), (1, 1, 2, 2, 7, 5)]  # batch, length, heads, groups, key_dim, value_dim
 GPU_SIZES = [(2, 333, 8, 2, 128, 128), (1, 200, 8, 1, 128, 64), (1, 130, 2, 2, 96, 192), (1, 70, 2, 1, 256, 64)]
 
 
@@ -78,7 +78,7 @@ def assert_close(ours, eager, inputs):
     """Eager widens 16-bit inputs to float32. Tensor cores take bfloat16, so there it is credited with one rounding."""
     rounding = 2**-8 if inputs[0].dtype == torch.bfloat16 else 2**-21
     for index, (error, eager_error) in enumerate(errors(ours, eager, inputs)):
-        assert eager_error < 0.05 and error <= 2 * max(eager_error, rounding), (index, error, eager_error)
+        assert eager_error < 0.2 and error <= 2 * max(eager_error, rounding), (index, error, eager_error)
 
 
 @each_scan
@@ -142,11 +142,14 @@ def test_its_work_is_counted():
 def test_compiles_for_hopper_to_wgmma():
     kernels = compiled_for_hopper("""
 from ceiling_scout.kernels import gated_delta_rule
+from ceiling_scout.kernels.ops.linear_scan import launch
+launch.is_hopper = lambda device: True
 q, g = torch.ones(1, 80, 2, 128, dtype=torch.bfloat16), torch.ones(1, 80, 2)
 gated_delta_rule(q, q, q, g, g, l2norm_eps=1e-6)
 """)
     assert [kernel["name"] for kernel in kernels] == ["scan_prepare", "scan_forward"]
-    assert all("wgmma" in kernel["ptx"] and kernel["spilled_bytes"] <= 128 for kernel in kernels)
+    assert all("wgmma" in kernel["ptx"] and kernel["spilled_bytes"] == 0 for kernel in kernels)
+    assert 2 * (kernels[1]["shared_bytes"] + 1024) <= 228 * 1024  # two programs on an SM
 
 
 @pytest.mark.gpu

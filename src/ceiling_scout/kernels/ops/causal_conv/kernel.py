@@ -1,4 +1,7 @@
-"""A depthwise causal convolution of a few taps. Results are channels-last, as the layers around it are."""
+"""A depthwise causal convolution of a few taps. Results are channels-last, as the layers around it are.
+
+A thread keeps its channels and slides along the tokens, so it reads each value once and shares nothing with others.
+"""
 
 import triton
 import triton.language as tl
@@ -9,67 +12,84 @@ from ceiling_scout.kernels.common.pdl_kernel import pdl_launch_dependents, pdl_w
 
 @triton.jit
 def _place(length, CHANNELS: tl.constexpr, BLOCK_L: tl.constexpr, BLOCK_C: tl.constexpr):
-    """A program's number among the blocks of tokens, and its row of the batch, tokens and channels."""
+    """A program's number among the blocks of tokens, and its row of the batch, first token and channels."""
     PARTS: tl.constexpr = (CHANNELS + BLOCK_C - 1) // BLOCK_C
-    block, blocks = tl.program_id(0).to(tl.int64) // PARTS, tl.cdiv(length, BLOCK_L)
+    block, blocks = tl.program_id(0) // PARTS, tl.cdiv(length, BLOCK_L)
     channels = tl.program_id(0) % PARTS * BLOCK_C + tl.arange(0, BLOCK_C)
-    return block, block // blocks, block % blocks * BLOCK_L + tl.arange(0, BLOCK_L), channels
+    return block.to(tl.int64), (block // blocks).to(tl.int64), block % blocks * BLOCK_L, channels
 
 
 @triton.jit
-def _tile(X, tokens, channels, token_stride, channel_stride, length, CHANNELS: tl.constexpr):
-    mask = ((tokens >= 0) & (tokens < length))[:, None] & (channels < CHANNELS)[None, :]
-    offsets = tokens[:, None] * token_stride + channels.to(tl.int64)[None, :] * channel_stride
-    return tl.load(X + offsets, mask, 0).to(tl.float32)
+def _tokens(Channels, first, stride, length, mask, COUNT: tl.constexpr):
+    """A vector for each token. All are read before anything is written, so that the loads overlap."""
+    Channels += first.to(tl.int64) * stride
+    tokens = ()
+    for index in tl.static_range(COUNT):
+        tokens += (tl.load(Channels, mask & (first + index >= 0) & (first + index < length), 0),)
+        Channels += stride
+    return tokens
 
 
 @triton.jit
-def _tap(Weight, channels, tap, CHANNELS: tl.constexpr, TAPS: tl.constexpr):
-    return tl.load(Weight + channels * TAPS + tap, channels < CHANNELS, 0).to(tl.float32)
+def _parameters(Weight, Bias, channels, mask, TAPS: tl.constexpr):
+    taps = ()
+    for tap in tl.static_range(TAPS):
+        taps += (tl.load(Weight + channels * TAPS + tap, mask, 0).to(tl.float32),)
+    return taps, tl.zeros_like(taps[0]) if Bias is None else tl.load(Bias + channels, mask, 0).to(tl.float32)
+
+
+@triton.jit
+def _convolve(tokens, FIRST: tl.constexpr, taps, acc):
+    for tap in tl.static_range(len(taps)):
+        acc += tokens[FIRST + tap].to(tl.float32) * taps[tap]
+    return acc
 
 
 @triton.jit(do_not_specialize=["length"])
 def causal_conv_forward(
-    X, Weight, Bias, GradY, Y, x_batch, x_channel, x_token, length,
+    X, Weight, Bias, Y, x_batch, x_channel, x_token, length,
     CHANNELS: tl.constexpr, TAPS: tl.constexpr, SILU: tl.constexpr, BLOCK_L: tl.constexpr, BLOCK_C: tl.constexpr,
 ):  # fmt: skip
-    """With `GradY`, it writes the gradient before the activation."""
-    PRECISE: tl.constexpr = X.dtype.element_ty == tl.float32
-    _, batch, tokens, channels = _place(length, CHANNELS, BLOCK_L, BLOCK_C)
-    acc = tl.zeros((BLOCK_L, BLOCK_C), tl.float32)
-    for tap in tl.static_range(TAPS):
-        x = _tile(X + batch * x_batch, tokens - (TAPS - 1 - tap), channels, x_token, x_channel, length, CHANNELS)
-        acc += x * _tap(Weight, channels, tap, CHANNELS, TAPS)[None, :]
-    if Bias is not None:
-        acc += _tap(Bias, channels, 0, CHANNELS, 1)[None, :]
-    place = (batch * length + tokens)[:, None] * CHANNELS + channels[None, :]
-    mask = (tokens < length)[:, None] & (channels < CHANNELS)[None, :]
-    if GradY is not None:
-        acc = tl.load(GradY + place, mask, 0) * activate_grad(acc, "silu", PRECISE)
-    elif SILU:
-        acc = activate(acc, "silu", PRECISE)
-    tl.store(Y + place, acc, mask)
+    _, batch, start, channels = _place(length, CHANNELS, BLOCK_L, BLOCK_C)
+    mask = channels < CHANNELS
+    X += batch * x_batch + channels.to(tl.int64) * x_channel
+    Y += (batch * length + start) * CHANNELS + channels
+    x = _tokens(X, start - (TAPS - 1), x_token, length, mask, BLOCK_L + TAPS - 1)
+    taps, bias = _parameters(Weight, Bias, channels, mask, TAPS)
+    for token in tl.static_range(BLOCK_L):
+        y = activate(_convolve(x, token, taps, bias), "silu" if SILU else "", Y.dtype.element_ty == tl.float32)
+        tl.store(Y + token * CHANNELS, y, mask & (start + token < length))
 
 
 @triton.jit(do_not_specialize=["length"])
 def causal_conv_backward(
-    X, Weight, Grad, GradX, Partials, x_batch, x_channel, x_token, length,
-    CHANNELS: tl.constexpr, TAPS: tl.constexpr, BLOCK_L: tl.constexpr, BLOCK_C: tl.constexpr,
+    X, Weight, Bias, GradY, GradX, Partials, x_batch, x_channel, x_token, length,
+    CHANNELS: tl.constexpr, TAPS: tl.constexpr, SILU: tl.constexpr, BLOCK_L: tl.constexpr, BLOCK_C: tl.constexpr,
 ):  # fmt: skip
     """`Partials` gets each block's share of the gradients of the taps, and then of the bias."""
-    block, batch, tokens, channels = _place(length, CHANNELS, BLOCK_L, BLOCK_C)
-    x = _tile(X + batch * x_batch, tokens, channels, x_token, x_channel, length, CHANNELS)
+    block, batch, start, channels = _place(length, CHANNELS, BLOCK_L, BLOCK_C)
+    mask = channels < CHANNELS
+    X += batch * x_batch + channels.to(tl.int64) * x_channel
+    GradX += (batch * length + start) * CHANNELS + channels
     Partials += block * (TAPS + 1) * CHANNELS + channels
-    acc = tl.zeros((BLOCK_L, BLOCK_C), tl.float32)
+    x = _tokens(X, start - (TAPS - 1), x_token, length, mask, BLOCK_L + 2 * (TAPS - 1))
+    grad_y = _tokens(GradY + batch * length * CHANNELS + channels, start, CHANNELS, length, mask, BLOCK_L + TAPS - 1)
+    taps, bias = _parameters(Weight, Bias, channels, mask, TAPS)
+    zeros, grads, flipped = tl.zeros_like(bias), (), ()
     for tap in tl.static_range(TAPS):
-        grad = _tile(
-            Grad + batch * length * CHANNELS, tokens + (TAPS - 1 - tap), channels, CHANNELS, 1, length, CHANNELS
-        )
-        acc += grad * _tap(Weight, channels, tap, CHANNELS, TAPS)[None, :]
-        tl.store(Partials + tap * CHANNELS, tl.sum(grad * x, 0), channels < CHANNELS)
-    tl.store(Partials + TAPS * CHANNELS, tl.sum(grad, 0), channels < CHANNELS)
-    place = (batch * length + tokens)[:, None] * CHANNELS + channels[None, :]
-    tl.store(GradX + place, acc, (tokens < length)[:, None] & (channels < CHANNELS)[None, :])
+        flipped += (taps[TAPS - 1 - tap],)
+    for token in tl.static_range(BLOCK_L + TAPS - 1):
+        grad = grad_y[token].to(tl.float32)
+        if SILU:
+            grad *= activate_grad(_convolve(x, token, taps, bias), "silu", GradX.dtype.element_ty == tl.float32)
+        grads += (grad,)
+    for token in tl.static_range(BLOCK_L):
+        tl.store(GradX + token * CHANNELS, _convolve(grads, token, flipped, zeros), mask & (start + token < length))
+    for tap in tl.static_range(TAPS + 1):
+        acc = zeros
+        for token in tl.static_range(BLOCK_L):
+            acc += grads[token] * x[token + tap].to(tl.float32) if tap < TAPS else grads[token]
+        tl.store(Partials + tap * CHANNELS, acc, mask)
 
 
 @triton.jit
@@ -91,13 +111,10 @@ def causal_conv_step(
     for token in tl.static_range(KEPT):
         window += (tl.load(State + token * state_token, mask, 0),)
     window += (tl.load(X + batch * x_batch + channels.to(tl.int64) * x_channel, mask, 0),)
-    acc = tl.zeros((BLOCK_C,), tl.float32)
-    for tap in tl.static_range(TAPS):
-        acc += window[KEPT + 1 - TAPS + tap].to(tl.float32) * _tap(Weight, channels, tap, CHANNELS, TAPS)
-    if Bias is not None:
-        acc += _tap(Bias, channels, 0, CHANNELS, 1)
-    if SILU:
-        acc = activate(acc, "silu", X.dtype.element_ty == tl.float32)
+    taps, bias = _parameters(Weight, Bias, channels, mask, TAPS)
+    y = activate(
+        _convolve(window, KEPT + 1 - TAPS, taps, bias), "silu" if SILU else "", X.dtype.element_ty == tl.float32
+    )
     for token in tl.static_range(KEPT):
         tl.store(State + token * state_token, window[token + 1], mask)
-    tl.store(Y + batch * CHANNELS + channels, acc, mask)
+    tl.store(Y + batch * CHANNELS + channels, y, mask)

@@ -11,8 +11,8 @@ from ceiling_scout.kernels.common.pdl import pdl_options, supports_pdl
 from ceiling_scout.kernels.runtime.device import can_launch
 from ceiling_scout.kernels.runtime.library import define_op, needs_grad, refuse_second_derivative
 
-_FORWARD_TILE = {"BLOCK_L": 32, "BLOCK_C": 128}
-_BACKWARD_TILE = {"BLOCK_L": 64, "BLOCK_C": 64}
+_FORWARD_TILE = {"BLOCK_L": 16, "BLOCK_C": 512}
+_BACKWARD_TILE = {"BLOCK_L": 32, "BLOCK_C": 256}
 _STEP_CHANNELS = 128  # one for each thread
 
 
@@ -70,7 +70,7 @@ def _launch_forward(x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool) 
     from ceiling_scout.kernels.ops.causal_conv.kernel import causal_conv_forward
 
     y = _allocate(x)
-    _run(causal_conv_forward, _FORWARD_TILE, x, weight, _dense(bias), None, y, SILU=silu)
+    _run(causal_conv_forward, _FORWARD_TILE, x, weight, _dense(bias), y, SILU=silu)
     return y
 
 
@@ -92,14 +92,13 @@ def _allocate_backward(grad: Tensor, x: Tensor, weight: Tensor, *_: Any) -> tupl
 
 def _launch_backward(grad: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool) -> tuple[Tensor, Tensor]:
     """The second result has a row for each tap's gradient, and then the bias's."""
-    from ceiling_scout.kernels.ops.causal_conv.kernel import causal_conv_backward, causal_conv_forward
+    from ceiling_scout.kernels.ops.causal_conv.kernel import causal_conv_backward
 
-    (grad_x, sums), grad = _allocate_backward(grad, x, weight), grad.mT.contiguous()
-    if silu:
-        grad_y, grad = grad, torch.empty_like(grad)
-        _run(causal_conv_forward, _FORWARD_TILE, x, weight, _dense(bias), grad_y, grad, SILU=True)
+    grad_x, sums = _allocate_backward(grad, x, weight)
     partials = sums.new_empty(_num_blocks(x, _BACKWARD_TILE), *sums.shape)
-    _run(causal_conv_backward, _BACKWARD_TILE, x, weight, grad, grad_x, partials)
+    _run(
+        causal_conv_backward, _BACKWARD_TILE, x, weight, _dense(bias), grad.mT.contiguous(), grad_x, partials, SILU=silu
+    )
     return grad_x, torch.sum(partials, 0, out=sums)
 
 

@@ -6,12 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ceiling_scout.catalog import ALIGNMENT_BYTES
 from ceiling_scout.kernels.common.pdl import pdl_options, supports_pdl
-from ceiling_scout.kernels.runtime.device import is_hopper, next_power_of_two
+from ceiling_scout.kernels.runtime.device import is_hopper, is_tma_aligned, next_power_of_two, num_sms, tma_descriptor
 from ceiling_scout.kernels.runtime.library import define_op
 
 NUM_TENSORS = 9  # the first fields of `Scan`
-_NUM_FACTORS = 5
+_NUM_FACTORS = 4
+_STEP_BLOCK_V = 32
 
 
 class Scan(NamedTuple):
@@ -64,28 +66,35 @@ def _operand_dtype(scan: Scan) -> torch.dtype:
     return torch.bfloat16 if scan.q.dtype == scan.k.dtype == scan.v.dtype == torch.bfloat16 else torch.float32
 
 
-def _sizes(scan: Scan) -> dict[str, int]:
-    heads, (groups, key_dim) = scan.v.shape[2], scan.k.shape[2:]
-    return {
-        "HEADS": heads,
-        "GROUP": heads // groups,
-        "KEY_DIM": key_dim,
-        "BLOCK_K": max(16, next_power_of_two(key_dim)),
-    }
+def _key_block(scan: Scan) -> int:
+    return max(16, next_power_of_two(scan.k.shape[-1]))
+
+
+def _has_room(scan: Scan) -> bool:
+    """For several chunks' tiles in shared memory."""
+    return is_hopper(scan.v.device) and _key_block(scan) <= 128
 
 
 def _walk_config(scan: Scan) -> Config:
+    """With two stages, two programs fit on an SM."""
     if _operand_dtype(scan) == torch.float32:
-        return Config(16, 4, 1)
-    return Config(64, 4, 2 if is_hopper(scan.v.device) else 1)
-
-
-def _step_config(scan: Scan) -> Config:
-    return Config(16, 4, 1)
+        return Config(16, 8, 1)
+    if not is_hopper(scan.v.device):
+        return Config(32, 8, 1)
+    batch, _, heads, value_dim = scan.v.shape
+    is_alone = batch * heads * -(-value_dim // 64) <= num_sms(scan.v.device)
+    return Config(64, 4, 2 + is_alone if _has_room(scan) else 1)
 
 
 def _gradients_config(scan: Scan) -> Config:
-    return Config(16, 4, 1) if _operand_dtype(scan) == torch.float32 else Config(32, 8, 1)
+    if _operand_dtype(scan) == torch.float32:
+        return Config(16, 4, 1)
+    return Config(64, 4, 2) if _has_room(scan) else Config(32, 8, 1)
+
+
+def _prepare_options(scan: Scan) -> dict[str, int]:
+    """So that three programs fit on an SM."""
+    return {"maxnreg": 168} if _has_room(scan) and _operand_dtype(scan) == torch.bfloat16 else {}
 
 
 def _dense(scan: Scan) -> Scan:
@@ -103,41 +112,77 @@ def _gating(scan: Scan) -> dict[str, Any]:
     return numbers | {"NORMALIZE": scan.eps is not None, "SOFTPLUS": scan.softplus}
 
 
+def _heads(scan: Scan) -> dict[str, int]:
+    return {"HEADS": scan.v.shape[2], "GROUP": scan.v.shape[2] // scan.k.shape[2]}
+
+
+def _state_tiles(scan: Scan, block_v: int) -> dict[str, int]:
+    sizes = {"KEY_DIM": scan.k.shape[-1], "BLOCK_K": _key_block(scan), "VALUE_DIM": scan.v.shape[-1]}
+    return sizes | {"BLOCK_V": block_v, "KEY_MAJOR": scan.beta is None}
+
+
+def _state_grid(scan: Scan, block_v: int) -> tuple[int]:
+    batch, _, heads, value_dim = scan.v.shape
+    return (batch * heads * -(-value_dim // block_v),)
+
+
+def _empty_for_tma(like: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """Dense, unless its rows must be padded."""
+    *outer, width = shape
+    rows = like.new_empty(*outer, width + -width % (ALIGNMENT_BYTES // dtype.itemsize), dtype=dtype)
+    return rows if rows.shape[-1] == width else rows[..., :width]
+
+
+def _for_tma(tensor: Tensor) -> Tensor:
+    return tensor if is_tma_aligned(tensor) else _empty_for_tma(tensor, tensor.shape, tensor.dtype).copy_(tensor)
+
+
+def _tiles(tensor: Tensor | None, rows: int, columns: int) -> Any:
+    return None if tensor is None else tma_descriptor(tensor, [1, rows, 1, columns])
+
+
 class _Chunks:
-    """One call's chunks, with what `scan_prepare` makes for each."""
+    """One call's chunks, with what `scan_prepare` makes for each. States of chunks are (chunk, values, 1, keys)."""
 
     def __init__(self, scan: Scan) -> None:
         from ceiling_scout.kernels.ops.linear_scan.kernel import scan_prepare
 
         self.scan, (batch, self.length, heads, _), dtype = scan, scan.v.shape, _operand_dtype(scan)
-        size = 64 if dtype == torch.bfloat16 else 16  # with no tensor cores, small chunks do the least work
-        self.count, self.sizes = batch * heads * -(-self.length // size), _sizes(scan) | {"CHUNK": size}
-        self.scores = scan.v.new_empty(self.count, size, size, dtype=dtype)
-        self.inverses = None if scan.beta is None else torch.empty_like(self.scores)
-        self.factors = scan.v.new_empty(self.count, _NUM_FACTORS, size, dtype=torch.float32)
+        self.size = size = 64 if dtype == torch.bfloat16 else 16  # with no tensor cores, small chunks do less work
+        self.count, self.sizes = batch * heads * -(-self.length // size), _heads(scan) | {"CHUNK": size}
+        self.q, self.k = (_tiles(_for_tma(each), size, _key_block(scan)) for each in (scan.q, scan.k))
+        self.squares = [
+            tma_descriptor(scan.v.new_empty(self.count * size, size, dtype=dtype), [size, size]) if is_needed else None
+            for is_needed in (True, scan.beta is not None)
+        ]
+        self.factors = scan.v.new_empty(self.count * _NUM_FACTORS, size, dtype=torch.float32)
         scan_prepare[(self.count,)](
-            scan.q, scan.k, scan.gate, scan.beta, scan.rate, scan.gate_bias, self.scores, self.inverses, self.factors,
-            *_strides(scan.q, scan.k, scan.gate, scan.beta), self.length, **_gating(scan), **self.sizes, num_warps=4,
+            self.q, self.k, scan.gate, scan.beta, scan.rate, scan.gate_bias, *self.squares, self.factors,
+            *_strides(scan.gate, scan.beta), self.length, **_gating(scan), **self.sizes, **_prepare_options(scan),
         )  # fmt: skip
 
-    def walk(self, kernel: Any, values: Tensor, tensors: list[Tensor | None], strided: list[Tensor]) -> None:
-        scan, (batch, _, heads, value_dim), config = self.scan, values.shape, _walk_config(self.scan)
-        kernel[(batch * heads * -(-value_dim // config.block_v),)](
-            scan.q, scan.k, values, scan.skip, self.scores, self.inverses, self.factors, *tensors,
-            *_strides(scan.q, scan.k, *strided), self.length, **self.sizes, VALUE_DIM=value_dim,
-            BLOCK_V=config.block_v, KEY_MAJOR=scan.beta is None, STAGES=config.stages, num_warps=config.num_warps,
+    def walk(
+        self, kernel: Any, values: Tensor, first: Tensor | None, last: Tensor | None, results: Tensor | None,
+        states: Tensor | None, *more: Tensor | None,
+    ) -> None:  # fmt: skip
+        scan, size, (block_v, num_warps, stages) = self.scan, self.size, _walk_config(self.scan)
+        kernel[_state_grid(scan, block_v)](
+            self.q, self.k, _tiles(values, size, block_v), scan.skip, *self.squares,
+            tma_descriptor(self.factors, [1, size]), self.factors, first, last, _tiles(results, size, block_v),
+            _tiles(states, block_v, _key_block(scan)), *(_tiles(each, size, block_v) for each in more), self.length,
+            **self.sizes, **_state_tiles(scan, block_v), STAGES=stages, num_warps=num_warps,
         )  # fmt: skip
 
 
-def _step(scan: Scan, out: Tensor, final: Tensor) -> None:
+def _step(scan: Scan, final: Tensor | None) -> Tensor:
     from ceiling_scout.kernels.ops.linear_scan.kernel import scan_step
 
-    (batch, _, heads, value_dim), config = scan.v.shape, _step_config(scan)
-    scan_step[(batch * heads * -(-value_dim // config.block_v),)](
-        *scan[:NUM_TENSORS], out, final, *_strides(*scan[:5], dims=(0, 2)), **_gating(scan), **_sizes(scan),
-        VALUE_DIM=value_dim, BLOCK_V=config.block_v, KEY_MAJOR=scan.beta is None, num_warps=config.num_warps,
-        **pdl_options(supports_pdl(out.device)),
+    out = _allocate_step(*scan)
+    scan_step[_state_grid(scan, _STEP_BLOCK_V)](
+        *scan[:NUM_TENSORS], out, final, *_strides(*scan[:5], dims=(0, 2)), **_gating(scan), **_heads(scan),
+        **_state_tiles(scan, _STEP_BLOCK_V), **pdl_options(supports_pdl(out.device)),
     )  # fmt: skip
+    return out
 
 
 def _allocate_forward(*args: Any) -> tuple[Tensor, Tensor]:
@@ -148,12 +193,13 @@ def _allocate_forward(*args: Any) -> tuple[Tensor, Tensor]:
 def _launch_forward(*args: Any) -> tuple[Tensor, Tensor]:
     from ceiling_scout.kernels.ops.linear_scan.kernel import scan_forward
 
-    scan, (out, final) = _dense(Scan(*args)), _allocate_forward(*args)
+    scan = _dense(Scan(*args))
+    final = scan.v.new_empty(scan.state_shape, dtype=torch.float32)
     if scan.v.shape[1] == 1 and scan.state is not None:
-        _step(scan, out, final)
-    else:
-        _Chunks(scan).walk(scan_forward, scan.v, [scan.state, out, final, None, None], [scan.v])
-    return out, final
+        return _step(scan, final), final
+    out = _empty_for_tma(scan.v, scan.v.shape, scan.dtype)
+    _Chunks(scan).walk(scan_forward, _for_tma(scan.v), scan.state, final, out, None, None)
+    return out.contiguous(), final
 
 
 def _allocate_step(*args: Any) -> Tensor:
@@ -163,39 +209,41 @@ def _allocate_step(*args: Any) -> Tensor:
 
 def _launch_step(*args: Any) -> Tensor:
     state: Any = Scan(*args).state
-    scan, out = _dense(Scan(*args)), _allocate_step(*args)
-    _step(scan, out, scan.state)  # type: ignore[arg-type]
+    scan = _dense(Scan(*args))
+    out = _step(scan, scan.state)
     if scan.state is not state:
         state.copy_(scan.state)
     torch.autograd.graph.increment_version(state)
     return out
 
 
-def _allocate_backward(grad_out: Tensor, grad_final: Tensor | None, *args: Any) -> list[Tensor]:
+def _allocate_backward(grad_out: Tensor, grad_final: Tensor, *args: Any) -> list[Tensor]:
     return [each.new_empty(each.shape) for each in args[:NUM_TENSORS] if each is not None]
 
 
-def _launch_backward(grad_out: Tensor, grad_final: Tensor | None, *args: Any) -> list[Tensor]:
+def _launch_backward(grad_out: Tensor, grad_final: Tensor, *args: Any) -> list[Tensor]:
     """The gradient of each tensor that was given. The forward pass keeps nothing, so its states are made again."""
     from ceiling_scout.kernels.ops.linear_scan.backward_kernel import scan_backward, scan_gradients
     from ceiling_scout.kernels.ops.linear_scan.kernel import scan_forward
 
     scan = _dense(Scan(*args))
-    q, k, v, gate, beta, rate, gate_bias, _, state = scan[:9]
-    chunks, config, dtype = _Chunks(scan), _gradients_config(scan), _operand_dtype(scan)
-    grad_out, grad_final = grad_out.contiguous(), None if grad_final is None else grad_final.contiguous()
-    states, grad_states = (v.new_empty(chunks.count, v.shape[-1], k.shape[-1], dtype=dtype) for _ in range(2))
-    updates, solved = (None if beta is None else v.new_empty(v.shape, dtype=dtype) for _ in range(2))
-    grad_v, grad_state = v.new_empty(v.shape), v.new_empty(scan.state_shape, dtype=torch.float32)
-    grad_q, grad_k = (v.new_empty(*gate.shape, k.shape[-1], dtype=dtype) for _ in range(2))
+    _, k, v, gate, beta, rate, gate_bias, _, state = scan[:9]
+    chunks, (block_v, num_warps, stages), dtype = _Chunks(scan), _gradients_config(scan), _operand_dtype(scan)
+    v, grad_out, key_dim, block_k = _for_tma(v), _for_tma(grad_out), k.shape[-1], _key_block(scan)
+    states, grad_states = (_empty_for_tma(v, (chunks.count, v.shape[-1], 1, key_dim), dtype) for _ in range(2))
+    updates, grad_v = v if beta is None else _empty_for_tma(v, v.shape, dtype), _empty_for_tma(v, v.shape, dtype)
+    grad_state = v.new_empty(scan.state_shape, dtype=torch.float32)
+    grad_q, grad_k = (_empty_for_tma(v, (*gate.shape, key_dim), dtype) for _ in range(2))
     grad_gate, grad_weight, grad_skip = (v.new_empty(gate.shape, dtype=torch.float32) for _ in range(3))
-    chunks.walk(scan_forward, v, [state, None, None, states, updates], [v])
-    chunks.walk(scan_backward, grad_out, [grad_final, grad_v, grad_state, grad_states, solved], [])
+    chunks.walk(scan_forward, v, state, None, None, states, None if beta is None else updates)
+    chunks.walk(scan_backward, grad_out, grad_final.contiguous(), grad_state, grad_v, grad_states)
     scan_gradients[(chunks.count,)](
-        q, k, v, gate, rate, gate_bias, chunks.factors, grad_out, states, grad_states, updates, solved,
-        grad_q, grad_k, grad_gate, grad_weight, grad_skip, *_strides(q, k, v, gate), chunks.length,
-        **_gating(scan), **chunks.sizes, VALUE_DIM=v.shape[-1], BLOCK_V=config.block_v,
-        num_warps=config.num_warps, num_stages=config.stages,
+        chunks.q, chunks.k, *(_tiles(each, chunks.size, block_v) for each in (updates, grad_out, grad_v)),
+        *(_tiles(each, block_v, block_k) for each in (states, grad_states)),
+        *(_tiles(each, chunks.size, block_k) for each in (grad_q, grad_k)), gate, beta, rate, gate_bias,
+        chunks.factors, grad_gate, grad_weight, grad_skip, *_strides(gate, beta), chunks.length,
+        **_gating(scan), **chunks.sizes, VALUE_DIM=v.shape[-1], BLOCK_V=block_v, num_warps=num_warps,
+        num_stages=stages,
     )  # fmt: skip
     if k.shape[2] != v.shape[2]:
         grad_q, grad_k = (each.unflatten(2, (k.shape[2], -1)).sum(3) for each in (grad_q, grad_k))
@@ -204,7 +252,7 @@ def _launch_backward(grad_out: Tensor, grad_final: Tensor | None, *args: Any) ->
         grad_gate, grad_rate = _through_time_step(scan, grad_gate * rate + grad_weight, grad_gate)
         per_head = [each.sum((0, 1)) for each in (grad_rate, grad_gate, grad_skip)]
     grads = grad_q, grad_k, grad_v, grad_gate, grad_weight, *per_head, grad_state
-    return [grad.to(given.dtype) for grad, given in zip(grads, args, strict=False) if given is not None]
+    return [grad.to(given.dtype).contiguous() for grad, given in zip(grads, args, strict=False) if given is not None]
 
 
 def _through_time_step(scan: Scan, grad_step: Tensor, grad_decay: Tensor) -> tuple[Tensor, Tensor]:
@@ -224,7 +272,7 @@ forward_op = define_op(
 )
 step_op = define_op(f"linear_scan_step({_ARGUMENTS.format('Tensor(a!)')}) -> Tensor", _launch_step, _allocate_step)
 backward_op = define_op(
-    f"linear_scan_backward(Tensor grad_out, Tensor? grad_final, {_ARGUMENTS.format('Tensor?')}) -> Tensor[]",
+    f"linear_scan_backward(Tensor grad_out, Tensor grad_final, {_ARGUMENTS.format('Tensor?')}) -> Tensor[]",
     _launch_backward,
     _allocate_backward,
 )

@@ -1,15 +1,14 @@
-"""What the scan's kernels share: each token's gates, a chunk's decays, and loads of tiles."""
+"""What the scan's kernels share: each token's gates, a chunk's decays, and tiles by TMA."""
 
 import triton
 import triton.language as tl
 
 # A chunk's row of `Factors` holds these vectors, one value a token. G is the log decay since the chunk began.
 QUERY = tl.constexpr(0)  # query scale * exp(G)
-WRITE = tl.constexpr(1)  # key scale * the decay up to the chunk's end
-READ = tl.constexpr(2)  # beta * key scale * exp(G)
-BETA = tl.constexpr(3)
-DECAY = tl.constexpr(4)  # exp(G)
-NUM_FACTORS = tl.constexpr(5)
+WRITE = tl.constexpr(1)  # the write's weight * key scale * the decay up to the chunk's end
+READ = tl.constexpr(2)  # key scale * exp(G)
+DECAY = tl.constexpr(3)  # exp(G)
+NUM_FACTORS = tl.constexpr(4)
 
 
 @triton.jit
@@ -19,32 +18,36 @@ def dot(a, b, acc=None):
 
 
 @triton.jit
-def load_rows(Values, rows, stride, length, columns, WIDTH: tl.constexpr):
-    mask = (rows < length)[:, None] & (columns < WIDTH)[None, :]
-    return tl.load(Values + rows.to(tl.int64)[:, None] * stride + columns[None, :], mask, 0)
+def load_tokens(Tiles, batch, start, head, column):
+    """Through a descriptor of (batch, length, heads, dim). Past the ends it reads zeros."""
+    tile = Tiles.load([batch, start, head, column])
+    return tile.reshape(tile.shape[1], tile.shape[3])
 
 
 @triton.jit
-def store_rows(Values, tile, rows, stride, length, columns, WIDTH: tl.constexpr):
-    mask = (rows < length)[:, None] & (columns < WIDTH)[None, :]
-    tl.store(Values + rows.to(tl.int64)[:, None] * stride + columns[None, :], tile.to(Values.dtype.element_ty), mask)
+def store_tokens(Tiles, tile, batch, start, head, column):
+    Tiles.store([batch, start, head, column], tile.to(Tiles.dtype).reshape(1, tile.shape[0], 1, tile.shape[1]))
 
 
 @triton.jit
-def square(index, CHUNK: tl.constexpr):
-    """The offsets of one in a stack of CHUNK x CHUNK matrices."""
-    tokens = tl.arange(0, CHUNK)
-    return index * CHUNK * CHUNK + tokens[:, None] * CHUNK + tokens[None, :]
+def load_factor(Factors, index, which):
+    return Factors.load([index * NUM_FACTORS + which, 0])
 
 
 @triton.jit
-def factor(Factors, index, which, CHUNK: tl.constexpr):
-    return Factors + (index * NUM_FACTORS + which) * CHUNK + tl.arange(0, CHUNK)
+def factor(FactorValues, index, which, CHUNK: tl.constexpr):
+    return FactorValues + (index.to(tl.int64) * NUM_FACTORS + which) * CHUNK + tl.arange(0, CHUNK)
 
 
 @triton.jit
-def chunk_decay(Factors, index, CHUNK: tl.constexpr):
-    return tl.load(Factors + (index * NUM_FACTORS + DECAY) * CHUNK + CHUNK - 1)
+def chunk_decay(FactorValues, index, CHUNK: tl.constexpr):
+    return tl.load(FactorValues + (index.to(tl.int64) * NUM_FACTORS + DECAY) * CHUNK + CHUNK - 1)
+
+
+@triton.jit
+def load_scalars(Values, batch, rows, head, batch_stride, token_stride, head_stride, length):
+    place = batch.to(tl.int64) * batch_stride + head.to(tl.int64) * head_stride + rows.to(tl.int64) * token_stride
+    return tl.load(Values + place, rows < length, 0).to(tl.float32)
 
 
 @triton.jit
@@ -72,9 +75,22 @@ def gates(gate, Rate, GateBias, head, low, high, SOFTPLUS: tl.constexpr):
 
 
 @triton.jit
-def inverse_norm(x, eps, AXIS: tl.constexpr):
-    x = x.to(tl.float32)
-    return 1 / tl.sqrt_rn(tl.sum(x * x, AXIS) + eps)
+def _inverse_norms(products, eps):
+    """Of each row of a tile, from its product with its own transpose."""
+    tokens = tl.arange(0, products.shape[0])
+    return 1 / tl.sqrt(tl.sum(tl.where(tokens[:, None] == tokens[None, :], products, 0), 1) + eps)
+
+
+@triton.jit
+def scales(q, k, eps, NORMALIZE: tl.constexpr):
+    """What takes each query and key to unit length, and the products of the keys."""
+    similarities = dot(k, k.T)
+    if NORMALIZE:
+        q_scale, k_scale = _inverse_norms(dot(q, q.T), eps), _inverse_norms(similarities, eps)
+    else:
+        q_scale = tl.full((q.shape[0],), 1, tl.float32)
+        k_scale = q_scale
+    return q_scale, k_scale, similarities
 
 
 @triton.jit
@@ -97,4 +113,6 @@ def decays(log_decay, CHUNK: tl.constexpr):
 def state_tile(sequence, values, keys, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, KEY_MAJOR: tl.constexpr):
     """The offsets and mask of values x keys, in one of a stack of dense states."""
     within = values[:, None] * KEY_DIM + keys[None, :] if KEY_MAJOR else values[:, None] + keys[None, :] * VALUE_DIM
-    return sequence * KEY_DIM * VALUE_DIM + within, (values < VALUE_DIM)[:, None] & (keys < KEY_DIM)[None, :]
+    return sequence.to(tl.int64) * KEY_DIM * VALUE_DIM + within, (values < VALUE_DIM)[:, None] & (keys < KEY_DIM)[
+        None, :
+    ]
