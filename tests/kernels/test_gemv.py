@@ -2,6 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from kernel_checks import DEVICE, DTYPES, assert_close_as_eager, assert_matches_eager, compiled_for_hopper, random
+from quantized_checks import round_as_a_gpu_does
 from torch.utils._pytree import tree_map_only
 
 from ceiling_scout.kernels import quantize_weight
@@ -62,8 +63,9 @@ def test_batches_with_split_k(rows, width, dtype, monkeypatch):
 
 
 @pytest.mark.parametrize("format", ["int4", "fp8-e4m3-block"])
-@pytest.mark.parametrize(("rows", "width"), [(2, 200), (1, 8500)])
-def test_quantized_weights(rows, width, format):
+@pytest.mark.parametrize(("rows", "width"), [(1, 200), (1, 8500), (3, 200), (33, 1096)])
+def test_quantized_weights(rows, width, format, monkeypatch):
+    round_as_a_gpu_does(monkeypatch)
     dtype, size = DTYPES[-1], 48 if width < 1000 else 16
     weights = [random(size, width, dtype=dtype, scale=width**-0.5) for _ in range(3)]
     x, scale = random(rows, width, dtype=dtype) + 1, random(width, dtype=dtype)

@@ -86,8 +86,8 @@ def test_quantized_layers_are_fused_too(name, monkeypatch):
         for each, part in zip(group, rounded.split([each.out_features for each in group]), strict=True):
             each.weight.copy_(part)  # so that rounding again changes little
     model, eager, _ = pair(model, [name, *KERNELS])
-    for batch, limit in ((3, 0.1), (1, 0.02)):  # in a batch, FP8 rounds the activations too
+    for batch in (3, 1):
         ids = tokens(batch, 4)
         found, expected = (each.generate(ids, **LOGITS).logits[1] for each in (model, eager))
-        assert relative_error(found[:, 3:], expected[:, 3:].double()) < limit
+        assert relative_error(found[:, 3:], expected[:, 3:].double()) < 0.02
     assert launches(model) == [*(op.replace("matrix", "quantized_matrix") for op in LAYER), "matrix_vector"]

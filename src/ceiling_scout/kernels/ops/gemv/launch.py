@@ -27,6 +27,7 @@ class Layers(NamedTuple):
     activation: str
     gated: bool
     residual: Tensor | None
+    quantized: Sequence[Tensor]  # the codes, scales and factor of the weights stacked, or nothing
 
     @property
     def sizes(self) -> tuple[int, ...]:
@@ -35,6 +36,19 @@ class Layers(NamedTuple):
     @property
     def biased(self) -> int:
         return sum(1 << index for index, bias in enumerate(self.biases) if bias is not None)
+
+    @property
+    def bits(self) -> int:
+        if self.quantized:
+            return 4 if self.quantized[0].dtype == torch.int32 else 8
+        return 8 * self.weights[0].element_size()
+
+    def operands(self, codes_as: torch.dtype | None = None) -> tuple[tuple[Tensor, ...], Tensor | None, Tensor | None]:
+        """The kernels' Weights, Scales and Factor."""
+        if not self.quantized:
+            return tuple(self.weights), None, None
+        codes, scales, factor = self.quantized
+        return (codes.view(codes_as or codes.dtype),) * len(self.weights), scales, factor
 
     def biases_or(self, stand_in: Tensor) -> tuple[Tensor, ...]:
         """Triton 3.6 cannot pass on a tuple that holds None."""
@@ -58,21 +72,14 @@ def gemv_config(outputs: int, width: int, bits: int, gated: bool) -> GemvConfig:
     return GemvConfig(max(4 if bits == 4 else 1, 16 // next_power_of_two(ahead) // (1 + gated)), ahead, num_warps)
 
 
-def gemv(
-    x: Tensor, norm: Norm, layers: Layers, results: Sequence[Tensor], is_settled: bool, quantized: Sequence[Tensor]
-) -> None:
+def gemv(x: Tensor, norm: Norm, layers: Layers, results: Sequence[Tensor], is_settled: bool) -> None:
     from ceiling_scout.kernels.ops.gemv import kernel
 
-    (rows, width), sizes, weights = x.shape, layers.sizes, tuple(layers.weights)
-    bits, scales, factor = 8 * x.element_size(), None, None
-    if quantized:
-        codes, scales, factor = quantized
-        bits = 4 if codes.dtype == torch.int32 else 8
-        weights = (codes.view(torch.int32),) * len(weights)
-    config = gemv_config(sum(sizes), width, bits, layers.gated)
+    (rows, width), sizes = x.shape, layers.sizes
+    config = gemv_config(sum(sizes), width, layers.bits, layers.gated)
     kernel.gemv[sum(-(-size // config.block_n) for size in sizes[: len(results)]), rows](
-        x, weights, scales, factor, layers.biases_or(x), tuple(results), sizes, norm.weight, norm.bias,
-        layers.residual, norm.eps, int(is_settled), width, bits, norm.kind, layers.biased, layers.activation,
+        x, *layers.operands(torch.int32), layers.biases_or(x), tuple(results), sizes, norm.weight, norm.bias,
+        layers.residual, norm.eps, int(is_settled), width, layers.bits, norm.kind, layers.biased, layers.activation,
         layers.gated, config.block_n, 32 * config.num_warps, config.ahead, config.late, num_warps=config.num_warps,
         **pdl_options(supports_pdl(x.device)),
     )  # fmt: skip
@@ -87,12 +94,14 @@ class SkinnyConfig(NamedTuple):
     lines: int = 0
 
 
-def skinny_config(rows: int, outputs: int, width: int, device: torch.device) -> SkinnyConfig:
+def skinny_config(rows: int, outputs: int, width: int, bits: int, device: torch.device) -> SkinnyConfig:
     """One program for each SM, or two where each still has a long way along K."""
-    block_m, block_k = max(16, next_power_of_two(rows)), 128 if supports_pdl(device) else 64  # else less shared memory
+    block_m, block_k = max(16, next_power_of_two(rows)), 128 if bits < 16 or supports_pdl(device) else 64
     tiles, steps, sms = -(-outputs // 64), -(-width // block_k), num_sms(device)
     splits = max(1, sms // tiles)
-    if tiles <= sms and (steps >= 16 * splits if block_m == 64 else splits > 1 and steps > 16 * splits):
+    if bits < 16:  # a step is so few bytes that more programs must be in flight
+        splits = max(1, min((2 if block_m == 64 else 4) * sms // tiles, steps // 4))
+    elif tiles <= sms and (steps >= 16 * splits if block_m == 64 else splits > 1 and steps > 16 * splits):
         splits *= 2
     return SkinnyConfig(block_m, 64, block_k, 3 if block_m == 64 else 4, min(splits, steps, _MAX_SPLITS))
 
@@ -101,14 +110,14 @@ def skinny_gemm(x: Tensor, layers: Layers, results: Sequence[Tensor]) -> None:
     from ceiling_scout.kernels.ops.gemv import skinny_kernel
 
     (rows, width), sizes = x.shape, layers.sizes
-    config = skinny_config(rows, sum(sizes), width, x.device)
+    config = skinny_config(rows, sum(sizes), width, layers.bits, x.device)
     tiles = sum(-(-size * (1 + layers.gated) // config.block_n) for size in sizes[: len(results)])
     partials = x.new_empty(
         tiles * config.splits * rows * config.block_n if config.splits > 1 else 1, dtype=torch.float32
     )
     skinny_kernel.skinny_gemm[tiles, config.splits](
-        x, tuple(layers.weights), layers.biases_or(x), tuple(results), sizes, layers.residual, partials,
-        counters_on(x.device), rows, width, layers.biased, layers.activation, layers.gated, config.block_m,
+        x, *layers.operands(), layers.biases_or(x), tuple(results), sizes, layers.residual, partials,
+        counters_on(x.device), rows, width, layers.bits, layers.biased, layers.activation, layers.gated, config.block_m,
         config.block_n, config.block_k, config.lines, _MAX_SPLITS, num_stages=config.num_stages,
         **pdl_options(supports_pdl(x.device)),
     )  # fmt: skip

@@ -88,23 +88,23 @@ def _launch(
     norm = Norm(norm_kind, _dense(norm_weight), _dense(norm_bias), eps)
     if max_quantized_rows is not None and len(rows) > max_quantized_rows:
         weights, format, quantized = [weight.to(x.dtype) for weight in weights], "", ()
-    layers = Layers(weights, list(map(_dense, biases)), activation, gated, _dense(residual))
-    is_skinny = 1 < len(rows) <= MAX_ROWS and not format and x.element_size() == 2 and all(map(is_tma_aligned, weights))
+    layers = Layers(weights, list(map(_dense, biases)), activation, gated, _dense(residual), quantized)
+    is_skinny = 1 < len(rows) <= MAX_ROWS and x.element_size() == 2 and all(map(is_tma_aligned, weights))
     if not is_skinny and len(rows) > MAX_GEMV_ROWS:
-        return _separately(launch.normalized(rows, norm).view(x.shape), layers, format, quantized)
+        return _separately(launch.normalized(rows, norm).view(x.shape), layers, format)
     results = _allocate(x, weights, biases, norm_kind, norm_weight, norm_bias, eps, activation, gated)
     if is_skinny:
         launch.skinny_gemm(launch.normalized(rows, norm), layers, results)
     else:
-        launch.gemv(rows, norm, layers, results, is_settled, quantized)
+        launch.gemv(rows, norm, layers, results, is_settled)
     return results
 
 
-def _separately(x: Tensor, layers: Layers, format: str, quantized: Sequence[Tensor]) -> list[Tensor]:
+def _separately(x: Tensor, layers: Layers, format: str) -> list[Tensor]:
     """Through the library, or the GEMM of the format."""
     with torch.autocast(x.device.type, enabled=False):
         if format:
-            stacked = QuantizedWeight(format, (sum(layers.sizes), x.shape[-1]), *quantized)
+            stacked = QuantizedWeight(format, (sum(layers.sizes), x.shape[-1]), *layers.quantized)
             parts = QUANTIZED_LINEARS[format](x, stacked).split(layers.sizes, -1)
             outputs = [y if bias is None else y + bias for y, bias in zip(parts, layers.biases, strict=True)]
         else:

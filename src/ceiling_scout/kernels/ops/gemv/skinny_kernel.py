@@ -6,27 +6,51 @@ import triton.language as tl
 from ceiling_scout.kernels.common.pdl_kernel import pdl_launch_dependents, pdl_wait, prefetch_then_wait
 from ceiling_scout.kernels.common.split_k_kernel import split_k_range
 from ceiling_scout.kernels.ops.gemv.layers_kernel import finish, load_residual, locate, prefetch_vectors
+from ceiling_scout.kernels.ops.weight_only.kernel import as_dealt, dequantize_step, wait_for_wgmma
+
+
+@triton.jit
+def _stacked_rows(index, before, first, size, GATED: tl.constexpr):
+    """A gate's rows alternate with their partners', so that a thread holds both results."""
+    if GATED:
+        before, index = index % 2 * size, index // 2
+    return (before + tl.minimum(first + index, size - 1)).to(tl.int64)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def skinny_gemm(
-    X, Weights, Biases, Ys, sizes, Residual, Partials, Counters, rows, width, BIASED: tl.constexpr,
-    ACTIVATION: tl.constexpr, GATED: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, BLOCK_K: tl.constexpr,
-    LINES: tl.constexpr, MAX_SPLITS: tl.constexpr, USE_PDL: tl.constexpr,
+    X, Weights, Scales, Factor, Biases, Ys, sizes, Residual, Partials, Counters, rows, width, BITS: tl.constexpr,
+    BIASED: tl.constexpr, ACTIVATION: tl.constexpr, GATED: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr, LINES: tl.constexpr, MAX_SPLITS: tl.constexpr, USE_PDL: tl.constexpr,
 ):  # fmt: skip
-    """The first LINES cache lines of each row are prefetched."""
+    """For 4 warps. Quantized weights are stacked, so all of `Weights` are one, and a step is one group of them."""
+    DTYPE: tl.constexpr = X.dtype.element_ty
     OUTPUTS: tl.constexpr = BLOCK_N // 2 if GATED else BLOCK_N
-    tile, split, splits = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
-    layer, W, Y, size, _, first = locate(tile, Weights, Ys, sizes, OUTPUTS)
-    start, end = split_k_range(tl.cdiv(width, BLOCK_K))
-    index = tl.arange(0, BLOCK_N)[:, None]
-    if GATED:  # a gate's rows alternate with their partners', so that a thread holds both results
-        W, index = tl.where(index % 2 == 0, W, Weights[1]), index // 2
-    Rows = W + tl.minimum(first + index, size - 1).to(tl.int64) * width
+    tile, split, splits, steps = tl.program_id(0), tl.program_id(1), tl.num_programs(1), tl.cdiv(width, BLOCK_K)
+    layer, W, Y, size, before, first = locate(tile, Weights, Ys, sizes, OUTPUTS)
+    start, end = split_k_range(steps)
+    index = tl.arange(0, BLOCK_N)
+    stacked = _stacked_rows(index, before, first, size, GATED)
+    if BITS == 4:  # see `kernels/quant/layout.py`
+        dealt = _stacked_rows(as_dealt(index, 4), before, first, size, GATED)
+        Rows, RowScales = (
+            W + (dealt // 64 * steps * 64 + dealt % 64) * 16,
+            Scales + stacked // 64 * steps * 64 + stacked % 64,
+        )
+    elif BITS == 8:
+        Rows, RowScales = W + stacked * steps * 128, Scales + stacked // 128 * steps
+    elif GATED:
+        Rows = tl.where(index % 2 == 0, W, Weights[1]) + (stacked - index % 2 * size) * width
+    else:
+        Rows = W + (stacked - before) * width
+    Rows = Rows[:, None]
     prefetch_vectors(None, None, Biases, sizes, width, BIASED, USE_PDL)
-    if LINES > 0:
+    if LINES > 0 and BITS == 16:
         ahead = tl.minimum(start * BLOCK_K + tl.arange(0, LINES)[None, :] * 64, tl.minimum(end * BLOCK_K, width) - 1)
         prefetch_then_wait(Rows + ahead, USE_PDL)
+    elif LINES > 0:
+        ahead = tl.minimum(start + tl.arange(0, LINES)[None, :], end - 1)
+        prefetch_then_wait(Rows + ahead * (1024 if BITS == 4 else 128), USE_PDL)
     else:
         pdl_launch_dependents(USE_PDL)
         pdl_wait(USE_PDL)
@@ -34,11 +58,24 @@ def skinny_gemm(
     row, n = tl.arange(0, BLOCK_M)[:, None], first + tl.arange(0, OUTPUTS)[None, :]
     mask = (row < rows) & (n < size)
     residual = None if Residual is None else load_residual(Residual, row, n, size, mask)
+    factor = tl.load(Factor) if BITS == 4 else None
     transposed = tl.zeros((BLOCK_N, BLOCK_M), tl.float32)
     for step in range(start, end):
         k = step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
-        weights, x = tl.load(Rows + k, k < width, 0), tl.load(X + row * width + k, (row < rows) & (k < width), 0)
-        transposed = tl.dot(weights, x.T, transposed)
+        x = tl.load(X + row * width + k, (row < rows) & (k < width), 0)
+        if BITS == 4:
+            words = tl.load(Rows + step * 1024 + tl.arange(0, 16)[None, :])
+            weights = dequantize_step(
+                words, RowScales, None if DTYPE.is_bf16() else factor, step, "int4", 128, DTYPE, 4
+            )
+            transposed = wait_for_wgmma(tl.dot(weights, x.T, transposed))
+        elif BITS == 8:
+            weights = tl.load(Rows + k).to(tl.float16).to(tl.float32).to(DTYPE)
+            transposed += tl.dot(weights, x.T) * tl.load(RowScales + step)[:, None]
+        else:
+            transposed = tl.dot(tl.load(Rows + k, k < width, 0), x.T, transposed)
+    if BITS == 4 and DTYPE.is_bf16():
+        transposed *= factor
 
     acc, is_last = transposed.T, splits == 1
     if splits > 1:

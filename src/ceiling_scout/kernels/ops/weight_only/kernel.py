@@ -24,27 +24,31 @@ def _first_step(index, first_row, steps, rows, BLOCK_N: tl.constexpr, SLICES: tl
 
 
 @triton.jit
-def _pointers(
-    Words, Scales, first_row, steps, rows,
-    GROUP: tl.constexpr, BLOCK_N: tl.constexpr, NUM_WARPS: tl.constexpr, SLICES: tl.constexpr,
-):  # fmt: skip
-    """To a tile's first step. Each thread reads the very words that wgmma wants from it, so none changes hands."""
-    # Triton deals a load's rows to the warps in eights, and wgmma wants them in sixteens.
-    index = tl.arange(0, BLOCK_N)
-    dealt = (
+def as_dealt(index, NUM_WARPS: tl.constexpr):
+    """Triton deals a load's rows to the warps in eights, and wgmma wants them in sixteens."""
+    return (
         index // (16 * NUM_WARPS) * (16 * NUM_WARPS)
         + index // 8 % NUM_WARPS * 16
         + index // (8 * NUM_WARPS) % 2 * 8
         + index % 8
     )
-    ahead, row = _first_step(dealt, first_row, steps, rows, BLOCK_N, SLICES)
+
+
+@triton.jit
+def _pointers(
+    Words, Scales, first_row, steps, rows,
+    GROUP: tl.constexpr, BLOCK_N: tl.constexpr, NUM_WARPS: tl.constexpr, SLICES: tl.constexpr,
+):  # fmt: skip
+    """To a tile's first step. Each thread reads the very words that wgmma wants from it, so none changes hands."""
+    index = tl.arange(0, BLOCK_N)
+    ahead, row = _first_step(as_dealt(index, NUM_WARPS), first_row, steps, rows, BLOCK_N, SLICES)
     Words += ((ahead * 64 + row) * 16)[:, None] + tl.arange(0, 16)[None, :]
     ahead, row = _first_step(index, first_row, steps, rows, BLOCK_N, SLICES)
     return Words, Scales + ahead * (128 if GROUP == 16 else 64) + row
 
 
 @triton.jit
-def _weights(
+def dequantize_step(
     words,
     Scales,
     factor,
@@ -66,7 +70,7 @@ def _weights(
 
 
 @triton.jit
-def _wait_for_wgmma(acc):
+def wait_for_wgmma(acc):
     """Triton 3.6 lets the next step overwrite registers that wgmma is still reading, unless acc is touched.
 
     See triton-lang/triton issue 9433. This emits no instruction.
@@ -122,8 +126,8 @@ def weight_only_gemm(
             )
         else:
             words = tl.load(Own + step * 1024)
-        weights = _weights(words, OwnScales, None if PAIRED else factor, step, ELEMENT, GROUP, DTYPE, NUM_WARPS)
-        acc = _wait_for_wgmma(tl.dot(weights, x.T, acc))
+        weights = dequantize_step(words, OwnScales, None if PAIRED else factor, step, ELEMENT, GROUP, DTYPE, NUM_WARPS)
+        acc = wait_for_wgmma(tl.dot(weights, x.T, acc))
     if PAIRED:
         acc *= factor
     if SLICES > 1:
@@ -141,6 +145,6 @@ def dequantize_weights(
     step, first_row = tl.program_id(0) % steps, tl.program_id(0) // steps * 64
     Own, OwnScales = _pointers(Words, Scales, first_row, steps, rows, GROUP, 64, 4, 1)
     factor, words = tl.load(Factor), tl.load(Own + step * 1024)
-    weights = _weights(words, OwnScales, factor, step, ELEMENT, GROUP, Y.dtype.element_ty, 4)
+    weights = dequantize_step(words, OwnScales, factor, step, ELEMENT, GROUP, Y.dtype.element_ty, 4)
     row, column = first_row + tl.arange(0, 64)[:, None], step * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
     tl.store(Y + row.to(tl.int64) * columns + column, weights, (row < rows) & (column < columns))
