@@ -125,7 +125,7 @@ LAUNCH_BOUND = Pattern("launch-bound", "launch-bound", "cuda-graph")
 CHECKPOINT = Pattern("checkpoint", None, "keep-activations")
 PADDING = Pattern("padding", "padding", "unpad")
 DECODE_LOOP = Pattern("decode-loop", "launch-bound", "static-cache")
-# With more rows the multiplies outlast the read of the weights, and tensor cores win.
+# With more rows the library's GEMMs are as fast.
 GEMV = Pattern(
     "gemv", None, "matrix-vector", None, FLOATS, max_rows=64, max_width=32768, aligned=("width",), inference_only=True
 )

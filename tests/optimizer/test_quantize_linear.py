@@ -13,6 +13,7 @@ from ceiling_scout.kernels import quantize_weight
 from ceiling_scout.kernels.ops.fp8_linear import op as fp8_op
 from ceiling_scout.optimizer.passes import _quantize_linear
 from ceiling_scout.optimizer.pipeline import known_remedies
+from ceiling_scout.optimizer.verify import checker
 
 HALF = torch.bfloat16 if DEVICE == "cuda" else torch.float16
 ROUNDING = 4 * torch.finfo(HALF).eps
@@ -172,3 +173,10 @@ def test_int4_calibrates_a_language_model_unnoticed():
         hook and hook.remove()
         errors.append(relative_error(model(ids).logits, exact))
     assert errors[1] < 0.8 * errors[0]
+
+
+def test_a_tolerance_holds_for_all_tokens_of_a_text_together():
+    errors = {"output of call 1.logits": 0.1, "output of call 2.logits": 0.7, "output of call 2.state": 0.9, "x": 0.1}
+    distances = {name: checker.Distance(error, 1.0) for name, error in errors.items()}
+    found = [checker._error_over_calls(name, distances) for name in errors]
+    assert found == pytest.approx([0.5, 0.5, 0.9, torch.inf])

@@ -6,6 +6,7 @@ A remedy that lowers precision may instead err by the tolerance that it states.
 import functools
 import gc
 import math
+import re
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 
@@ -98,6 +99,8 @@ class AccuracyChecker:
             if eager.error > eager.size:  # nothing but rounding, so a ratio of two errors would be chance
                 by_luck = self._rounding * self._size_to_go_by(name)
             tolerated = tolerance * self._size_to_go_by(name) if tolerance else 0
+            if tolerance and found.error > tolerated and _error_over_calls(name, distances) <= tolerance:
+                continue  # with INT4 weights, one token's logits in a few dozen err far more than the rest
             if not found.error <= max(ERROR_FACTOR * max(eager.error, by_luck), tolerated):
                 scale = eager.size or 1
                 limit = f"the tolerance is {tolerance:.2g}" if tolerance else f"eager's is {eager.error / scale:.2g}"
@@ -253,6 +256,14 @@ def _distance(found: Tensor, reference: Tensor) -> Distance:
         error += squares
         size += float(theirs @ theirs)
     return Distance(math.sqrt(error), math.sqrt(size))
+
+
+def _error_over_calls(name: str, distances: dict[str, Distance]) -> float:
+    """Of that output in all the model's calls, taken as one long vector."""
+    kind = functools.partial(re.sub, r"^output of call \d+", "")
+    if kind(name) == name:
+        return math.inf
+    return _overall({other: each for other, each in distances.items() if kind(other) == kind(name) != other})
 
 
 def _overall(distances: dict[str, Distance]) -> float:

@@ -70,8 +70,9 @@ def skinny_gemm(
             )
             transposed = wait_for_wgmma(tl.dot(weights, x.T, transposed))
         elif BITS == 8:
-            weights = tl.load(Rows + k).to(tl.float16).to(tl.float32).to(DTYPE)
-            transposed += tl.dot(weights, x.T) * tl.load(RowScales + step)[:, None]
+            scales = tl.load(RowScales + step)
+            weights = tl.load(Rows + k).to(tl.float16).to(tl.float32).to(DTYPE)  # Hopper's direct cast is slow
+            transposed += tl.dot(weights, x.T) * scales[:, None]
         else:
             transposed = tl.dot(tl.load(Rows + k, k < width, 0), x.T, transposed)
     if BITS == 4 and DTYPE.is_bf16():
