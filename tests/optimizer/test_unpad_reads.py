@@ -12,8 +12,10 @@ from padded_batches import Dispatched, texts
 from small_models import DEVICE, VOCABULARY, decoder, remedied
 
 import ceiling_scout as cs
+from ceiling_scout.kernels.ops.checksum.op import Checksums
 from ceiling_scout.optimizer.install import RemediedForward
 from ceiling_scout.optimizer.padding import core, padded_call
+from ceiling_scout.optimizer.runtime.fingerprints import Fingerprints
 from ceiling_scout.optimizer.runtime.lazy_logits import LazyLogits
 from ceiling_scout.optimizer.search import strategy
 from ceiling_scout.optimizer.tracer import Tracer
@@ -188,6 +190,23 @@ def test_a_write_that_keeps_the_norm_is_seen_even_before_the_backward_pass(toy, 
     write(model.layer.weight.data)
     with pytest.raises(RuntimeError, match='allow="padding"'):
         states.sum()
+
+
+def test_a_training_call_reads_its_weights_once_to_see_later_writes(monkeypatch):
+    sums, summed, start = [], Checksums.__call__, Fingerprints.__init__
+    monkeypatch.setattr(Checksums, "__call__", lambda *args: sums.append(None) or summed(*args))
+    monkeypatch.setattr(
+        Fingerprints, "__init__", lambda self, *args: start(self, *args) or vars(self).update(_are_plain=True)
+    )
+    model, batch = decoder(num_hidden_layers=1).train(), texts([7, 3, 5])
+    batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
+    forward, _ = remedied(model, ["unpad"])
+    first, second = model(**batch).logits, model(**batch).logits
+    assert isinstance(first, LazyLogits) and len(sums) == 2
+    torch.testing.assert_close(first + 0, forward.original(**batch).logits, atol=0.1, rtol=0.1)
+    model.model.norm.weight.data.mul_(2)
+    with pytest.raises(RuntimeError, match='allow="padding"'):
+        second.sum()
 
 
 @torch.inference_mode()

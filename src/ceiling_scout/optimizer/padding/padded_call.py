@@ -15,7 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ceiling_scout.compat.torch import version_of
 from ceiling_scout.kernels.ops.checksum.op import Checksums
-from ceiling_scout.optimizer.runtime.fingerprints import plain_tensors
+from ceiling_scout.optimizer.runtime.fingerprints import checksums_taken, plain_tensors
 
 _STALE = (
     "This output's padded positions are computed when it is first read, but a weight has been written to since the "
@@ -45,7 +45,11 @@ class PaddedCall:
         ]
         # Detached, a weight keeps its memory through `.to()`, and still counts the writes to it.
         self._weights = {at: (args[at].detach(), version_of(args[at])) for at, is_so in enumerate(are_weights) if is_so}
-        self._checksums = self._current_checksums()  # no counter sees a write through `.data`
+        # No counter sees a write through `.data`.
+        self._checksums = checksums_taken([args[at] for at in self._weights]) or (
+            self._current_checksums(),
+            slice(None),
+        )
         self._random_state: Tensor | None = None
         self._results: Sequence[Tensor] | None = None
         with _LOCK:
@@ -64,7 +68,8 @@ class PaddedCall:
         args = list(self.args)
         if any(version_of(weight) != version for weight, version in self._weights.values()):
             raise RuntimeError(_STALE)
-        if not torch.equal(self._checksums, self._current_checksums()):
+        sums, places = self._checksums
+        if not torch.equal(sums[places], self._current_checksums()):
             raise RuntimeError(_STALE)
         for at, (weight, _) in self._weights.items():
             if _memory(args[at]) != _memory(weight):

@@ -1,5 +1,6 @@
 """What shows later whether a call's inputs have been written to. Version counters miss a write through `.data`."""
 
+import itertools
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ from ceiling_scout.kernels.ops.checksum.op import Checksums
 MAX_COPIED_BYTES = 2**20  # a copy costs the host less than a new table of addresses does
 
 _WHILE_WAITING: ContextVar[Callable[[], object] | None] = ContextVar("while_waiting", default=None)
+_TAKEN: ContextVar[list[tuple[list[Tensor], Tensor]] | None] = ContextVar("taken", default=None)  # weights and sums
 
 
 class Fingerprints:
@@ -43,7 +45,10 @@ class Fingerprints:
                 for each in weights
             )
         if weights and self._are_plain:
-            return [(self._stored, self._of_stored(weights))]
+            sums = self._of_stored(weights)
+            if (taken := _TAKEN.get()) is not None:
+                taken.append((weights, sums))
+            return [(self._stored, sums)]
         return _summed(plain_tensors(args, self._stored), self._of_stored)
 
     def changed(self, args: Sequence[Any], before: list[tuple[Sequence[int], Tensor]]) -> set[int]:
@@ -90,15 +95,25 @@ def _in_memory_order(tensor: Tensor) -> Tensor:
 @contextmanager
 def by_the_end(work: Callable[[], object]) -> Iterator[None]:
     """Runs `work` once: where the block waits for the GPU, which would then stand idle, or else at its end."""
-    entered = _WHILE_WAITING.set(work)
+    entered, taken = _WHILE_WAITING.set(work), _TAKEN.set([])
     try:
         yield
         use_the_wait()
     finally:
         _WHILE_WAITING.reset(entered)
+        _TAKEN.reset(taken)
 
 
 def use_the_wait() -> None:
     if work := _WHILE_WAITING.get():
         _WHILE_WAITING.set(None)
         work()
+
+
+def checksums_taken(weights: Sequence[Tensor]) -> tuple[Tensor, list[int]] | None:
+    """Those that this call has taken already, and the weights' places among them. Reading the weights again is slow."""
+    for summed, sums in _TAKEN.get() or ():
+        places = list(map(dict(zip(map(id, summed), itertools.count())).get, map(id, weights)))
+        if None not in places:
+            return sums, places  # type: ignore[return-value]
+    return None
