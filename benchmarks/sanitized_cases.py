@@ -67,6 +67,21 @@ def rotary(size, width):
     backward(*kernels.rotary(leaf(2, 5, 37, size), leaf(2, 3, 37, size), random(37, width), random(37, width)))
 
 
+def scans(key_dim, value_dim):
+    q, k, v = leaf(2, 101, 2, key_dim), leaf(2, 101, 2, key_dim), leaf(2, 101, 4, value_dim)
+    gate, state = leaf(2, 101, 4).sigmoid(), random(2, 4, key_dim, value_dim, dtype=torch.float32)
+    backward(*kernels.gated_delta_rule(q, k, v, -gate, gate, state, l2norm_eps=1e-6))
+    with torch.no_grad():
+        kernels.gated_delta_rule(*(each[:, -1:] for each in (q, k, v, -gate, gate)), state, in_place=True)
+
+
+def causal_conv(channels):
+    x, weight = leaf(2, 37, channels).mT, leaf(channels, 4)
+    backward(kernels.causal_conv(x, weight, leaf(channels), silu=True))
+    with torch.no_grad():
+        kernels.causal_conv(x[..., -1:], weight, None, random(2, channels, 3))
+
+
 def experts(tokens, width, inner):
     weights = leaf(5, 2 * inner, width, scale=0.03), leaf(5, width, inner, scale=0.03)
     given = leaf(tokens, width), indices(6, 2 * tokens).view(-1, 2), leaf(tokens, 2), *weights  # 5 names no expert
@@ -171,6 +186,8 @@ GROUPS = {
         ("down_gemv", experts, 1, 203, 101),
         ("sum_dots", experts, 37, 203, 101),
         ("sm90.grouped_gemm", experts, 301, 1152, 320),
+        ("scan_gradients", scans, 40, 72),
+        ("causal_conv_backward", causal_conv, 301),
         ("soft_dtw_gradient", soft_dtw, 71, 45),
     ],
     "attention": [

@@ -169,7 +169,7 @@ class Decoder:
             with sharing_checks(call.checked):
                 return self._prefill(inputs, not call.keeps_cache)
         except torch.OutOfMemoryError:
-            if any(static_cache.layers_of(call.cache)):
+            if static_cache.tensors_of(call.cache):
                 raise
         self._make_room(call, "the prompt's graph")
         return as_written(self._forward, inputs)
