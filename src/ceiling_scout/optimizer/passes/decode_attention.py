@@ -66,8 +66,8 @@ def _replace(node: Node) -> bool:
         else:
             scale *= _drop_scaling(q, node)
             operands = (named_arguments(node, _PARAMETERS)["query"], keys, values, mask, scale)
-            stored = (writes[0].args[3], writes[1].args[3], writes[0].args[2]) if writes else ()
-            new = fx.call(node.graph, _STORE_AND_ATTEND if writes else _ATTEND, *operands, *stored)
+            token = (writes[0].args[3], writes[1].args[3], writes[0].args[2]) if writes else ()
+            new = fx.call(node.graph, _STORE_AND_ATTEND if writes else _ATTEND, *operands, *token)
     substitute(node, new)
     fx.remove(replaced)
     return True

@@ -22,7 +22,7 @@ from ceiling_scout.optimizer.fx.values import are_interchangeable
 from ceiling_scout.optimizer.passes._kernel_remedy import KernelRemedy
 from ceiling_scout.optimizer.passes.fused_norm import add_norm
 from ceiling_scout.optimizer.patterns.activations import is_cast
-from ceiling_scout.optimizer.patterns.norms import NormSite, match_norm
+from ceiling_scout.optimizer.patterns.norms import NormSite, norm_ending_at
 from ceiling_scout.optimizer.patterns.rotary import RotarySite, kernel_tables, match_rotary
 
 
@@ -145,14 +145,10 @@ def _norm_before(rotation: RotarySite, heads_dim: int, place: Node) -> NormSite 
 
 def _norm_ending_in(end: Node) -> NormSite | None:
     """As `fused-norm` has left it, or as it was traced."""
-    node = end
-    if node.target is operator.getitem and (fused := node.all_input_nodes[0]).target is add_norm:
+    if end.target is operator.getitem and (fused := end.all_input_nodes[0]).target is add_norm:
         x, residual, weight, bias, eps, rms, activation, *_ = cast(Any, fused.args)
         return NormSite(x, [fused, end], weight, bias, eps, rms, activation, residual and (x, residual))
-    while is_cast(node):
-        node = node.all_input_nodes[0]
-    site = match_norm(node)
-    return site if site and site.nodes[-1] is end else None
+    return norm_ending_at(end)
 
 
 def _heads_dim(rotation: RotarySite, other: Node) -> int | None:
