@@ -46,8 +46,8 @@ def norm_and_rotate_both(
     heads_dim: int, halved: bool, reverse: bool,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """q and k have their heads in dimension 2. The tables and the results have them in `heads_dim`."""
-    tables = (_by_position(table, heads_dim, q.shape[1]) for table in kernel_tables(cos, sin, halved, reverse))
-    q, k = norm_rotary(q, k, q_weight, k_weight, *tables, eps, dtype)  # type: ignore[call-arg]
+    cos, sin = (_by_position(table, heads_dim, q.shape[1]) for table in kernel_tables(cos, sin, halved, reverse))
+    q, k = norm_rotary(q, k, q_weight, k_weight, cos, sin, eps, dtype)
     return (q.transpose(1, 2), k.transpose(1, 2)) if heads_dim == 1 else (q, k)
 
 
@@ -99,10 +99,8 @@ def _fuse(first: RotarySite, second: RotarySite) -> bool:
     norms = [norm for site in (first, second) if (norm := _norm_before(site, heads_dim, place))]
     if len(norms) == 2 and norms[0].eps == norms[1].eps:
         nodes.update(node for norm in norms for node in norm.nodes)
-        target, front = (
-            norm_and_rotate_both,
-            [*(norm.input for norm in norms), *(norm.weight for norm in norms), norms[0].eps],
-        )
+        target: Any = norm_and_rotate_both
+        front = [*(norm.input for norm in norms), *(norm.weight for norm in norms), norms[0].eps]
     else:
         target, front = rotate_both, [first.input, second.input]
     dtype = torch.promote_types(*(fx.example(end).dtype for end in ends))

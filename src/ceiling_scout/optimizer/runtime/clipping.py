@@ -22,6 +22,7 @@ from ceiling_scout.kernels.ops.adam.op import Clip, NormLaunch
 from ceiling_scout.kernels.runtime.device import can_launch
 from ceiling_scout.optimizer.runtime.adam_step import grad_of, is_being_recorded
 
+_GRAD: Any = Tensor.grad
 _lock = threading.RLock()
 _active: list["Clipping"] = []
 _patches = ExitStack()
@@ -133,7 +134,7 @@ def _after_scaling(function: Callable[..., Any]) -> Callable[..., Any]:
 class _Watched(Parameter):
     """The class of a weight while its gradient waits."""
 
-    grad = property(*(_after_scaling(getattr(Tensor.grad, name)) for name in ("__get__", "__set__", "__delete__")))
+    grad: Any = property(_after_scaling(_GRAD.__get__), _after_scaling(_GRAD.__set__), _after_scaling(_GRAD.__delete__))
     __deepcopy__ = _after_scaling(Parameter.__deepcopy__)
 
 

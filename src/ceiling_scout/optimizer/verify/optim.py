@@ -45,7 +45,7 @@ def _moves(
     def random(length: int) -> Tensor:
         return torch.randn(length, generator=generator, device="cpu").to(stored).to(device, used)
 
-    weights = [torch.nn.Parameter(random(length)) for length in LENGTHS]
+    weights: list[Tensor] = [torch.nn.Parameter(random(length)) for length in LENGTHS]
     start = torch.cat(weights).cpu().double()
     probe = cls([settings | {"params": weights}])
     with FusedUpdates(probe, cls).installed() if fused else nullcontext():

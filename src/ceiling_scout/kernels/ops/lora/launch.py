@@ -54,7 +54,8 @@ class _Grid(NamedTuple):
 
 @functools.cache
 def _has_little_shared_memory(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_properties(device).shared_memory_per_block_optin < 2**17
+    properties: Any = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
+    return properties is not None and properties.shared_memory_per_block_optin < 2**17
 
 
 def _grid(name: str, wides: Sequence[Tensor], rank: int, stacked: int = 1) -> _Grid:

@@ -82,8 +82,9 @@ def _stacked_like(downs: Sequence[Tensor]) -> Tensor:
 
 
 def _add_products(total: Tensor | None, lefts: Sequence[Tensor], rights: Sequence[Tensor]) -> None:
-    for pair in zip(lefts, rights, strict=True) if total is not None else ():
-        torch.addmm(total, *pair, out=total)
+    if total is not None:
+        for pair in zip(lefts, rights, strict=True):
+            torch.addmm(total, *pair, out=total)
 
 
 def _allocate_linear(
@@ -162,7 +163,7 @@ def _launch_last(
     hidden: Tensor, weight: Tensor, biases: list[Tensor], narrow: Tensor, up: Tensor, scale: float
 ) -> Tensor:
     y = _allocate_last(hidden, weight)
-    launch.up(narrow[2:], [up.contiguous()], [scale], *_dense(biases), [y])
+    launch.up(narrow[2:], [up.contiguous()], [scale], _dense(biases)[0], [y])
     _add_products(y, [hidden], [weight.T])
     return y
 
