@@ -97,7 +97,7 @@ def fuse(layers: dict[Node, Linear], quantize: Callable[..., list[Node]] | None 
 
 def _are_settled(weights: list[Node], x: Node) -> bool:
     """Whether any write to them is over. The kernel that makes `x` comes between, unless `x` is the caller's."""
-    return origin_of(x).op != "placeholder" and not any(map(is_written_in_graph, weights))
+    return origin_of(_before_idle_steps(x)[0]).op != "placeholder" and not any(map(is_written_in_graph, weights))
 
 
 def _before_idle_steps(x: Node) -> tuple[Node, list[Node]]:
