@@ -35,7 +35,8 @@ def _parameters(Weight, Bias, channels, mask, TAPS: tl.constexpr):
     taps = ()
     for tap in tl.static_range(TAPS):
         taps += (tl.load(Weight + channels * TAPS + tap, mask, 0).to(tl.float32),)
-    return taps, tl.zeros_like(taps[0]) if Bias is None else tl.load(Bias + channels, mask, 0).to(tl.float32)
+    bias = tl.zeros(channels.shape, tl.float32) if Bias is None else tl.load(Bias + channels, mask, 0).to(tl.float32)
+    return taps, bias
 
 
 @triton.jit
