@@ -519,6 +519,14 @@ def test_tokens_follow_one_another_with_no_call_of_the_model_as_the_cache_grows(
     assert last_step(model).buffers.capacity == 32 and len(calls) == 3 + 3 + 2
 
 
+def test_calls_in_and_out_of_inference_mode_share_the_buffers():
+    model, eager, _ = pair()
+    for is_on in (True, False, True):
+        with torch.inference_mode(is_on):
+            assert_same_tokens(model, eager, tokens(1, 4), max_new_tokens=7, do_sample=True, repetition_penalty=1.3)
+    assert len(planned(model).steps) == 1 and last_step(model).replay
+
+
 def llava():
     vision = T.CLIPVisionConfig(
         hidden_size=16, intermediate_size=16, num_hidden_layers=2, num_attention_heads=2, image_size=8, patch_size=4
