@@ -338,6 +338,7 @@ CHANGES = {
         lambda module, _, output: seen.append(output) if module is model.model.norm else None
     ),
     "new module": replace_the_head,
+    "new attribute": lambda model, seen: setattr(model.model.norm, "variance_epsilon", 1e12),
     "new data": lambda model, seen: setattr(model.lm_head.weight, "data", model.lm_head.weight.data.flip(0)),
 }
 
@@ -358,6 +359,23 @@ def test_a_change_in_the_middle_of_a_call(change):
             handle.remove()
     torch.testing.assert_close(*found, atol=2e-4, rtol=2e-4)
     assert planned(model).steps_taken >= 5 and len(found[0][1]) == (3 if "hook" in change else 0)
+
+
+def test_a_criterion_costs_no_guards_until_it_changes_the_model(monkeypatch):
+    model, eager, _ = pair()
+    prompt, found, graphs = tokens(1, 4), [], []
+    model.generate(prompt, max_new_tokens=10, min_new_tokens=10)
+    run_graph = decode_step.DecodeStep.run_graph
+    monkeypatch.setattr(decode_step.DecodeStep, "run_graph", lambda *args: graphs.append(1) or run_graph(*args))
+    for each in (model, eager):
+
+        def criterion(ids, scores, each=each):
+            if ids.shape[1] == 12:
+                replace_the_head(each, None)
+            return False
+
+        found.append(each.generate(prompt, max_new_tokens=10, min_new_tokens=10, stopping_criteria=[criterion]))
+    assert torch.equal(*found) and len(graphs) == 1 + 2
 
 
 def test_threads_each_get_their_own_text():

@@ -16,6 +16,7 @@ from ceiling_scout.compat.transformers import attention_implementation, is_outpu
 from ceiling_scout.optimizer.hf import decode_step, static_cache
 from ceiling_scout.optimizer.hf.any_batch import AnyBatch, as_written
 from ceiling_scout.optimizer.hf.decode_step import CACHE, Captures, DecodeStep, input_names, source_length
+from ceiling_scout.optimizer.hf.model_state import ModelState
 from ceiling_scout.optimizer.hf.prefill import Prefill
 from ceiling_scout.optimizer.hf.sampling import Rules, Sampler
 from ceiling_scout.optimizer.hf.static_cache import Arena, Buffers, capacity_for, rows_for
@@ -45,6 +46,11 @@ class _Call:
     layout: Hashable = None
     is_given_up: bool = False
     checked: set[object] = field(default_factory=set)  # for the prompt, and so good for the first step
+    model_state: ModelState | None = None  # when the guards last passed
+
+    def is_model_unchanged(self) -> bool:
+        return not self.runs_foreign_code or (self.model_state is not None and self.model_state.holds())
+
     length: int = 0  # of the cache, with the steps that it has not yet been shown
 
 
@@ -124,8 +130,11 @@ class Decoder:
                 call.step.reset()
             return as_written(forward, inputs) if call.is_given_up else forward(**inputs)
         is_unseen, checked, call.checked = not (has_hooks or call.runs_foreign_code), call.checked, set()
+        is_unchanged = not has_hooks and call.is_model_unchanged()
         with sharing_checks(checked if is_unseen and self._prefill.is_one_graph else None):
-            output = step(self._traced_step, inputs, length, is_unseen)
+            output = step(self._traced_step, inputs, length, is_unchanged)
+        if call.runs_foreign_code and not is_unchanged:
+            call.model_state = None if has_hooks else ModelState(self.model)
         step.buffers.show(call.cache, length + 1)
         call.length, self.steps_taken = length + 1, self.steps_taken + 1
         return output
@@ -143,7 +152,7 @@ class Decoder:
         """Just after a step: whether `sample` and `step_again` can go on from it, with no call of the model."""
         call = self._call
         assert call
-        is_unseen = not (call.runs_foreign_code or self.has_hooks()) and calls_its_plan_directly(self.model)
+        is_unseen = not self.has_hooks() and calls_its_plan_directly(self.model)
         return is_unseen and call.step is not None and call.step.begin_chain(call.length - 1)
 
     def sample(self, sampler: Sampler) -> None:
@@ -154,7 +163,8 @@ class Decoder:
         """False if the chain ends here, and the model must be called."""
         call = self._call
         assert call and call.step
-        if call.length >= call.step.buffers.capacity or self.has_hooks() or CUDA_GRAPHS.is_off:
+        is_full = call.length >= call.step.buffers.capacity
+        if is_full or self.has_hooks() or CUDA_GRAPHS.is_off or not call.is_model_unchanged():
             call.step.buffers.show(call.cache, call.length)
             return False
         call.step.launch()
