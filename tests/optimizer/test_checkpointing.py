@@ -9,10 +9,14 @@ from small_models import decoder, padding_mask, remedied, tokens
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import ceiling_scout as cs
 from ceiling_scout.compat.transformers import checkpoint_options
+from ceiling_scout.hardware.timer import Timing
 from ceiling_scout.kernels.ops.lora import op
 from ceiling_scout.optimizer.fx import checkpoints
+from ceiling_scout.optimizer.pipeline import known_remedies
 from ceiling_scout.optimizer.runtime import cudagraph
+from ceiling_scout.optimizer.search import strategy
 
 REMEDIES = ["unpad", "lora", "fused-norm", "rotary", "cuda-graph", "fused-loss"]
 
@@ -58,6 +62,30 @@ def test_activations_are_kept_only_if_that_is_allowed():
     assert (found - expected).norm() < 0.02 * expected.norm()
     assert all(remedy.summary() for remedy in forward.remedies) and "checkpoint" not in "".join(codes)
     assert forward.remedies[0].precision == "memory"
+
+
+def test_the_plan_says_what_keeping_the_activations_would_gain(monkeypatch):
+    def compare(trials, *forwards, **_):
+        """As if a checkpoint doubled the time, and eager took four times as long again."""
+        times = []
+        for forward in forwards:
+            recomputed.clear()
+            trials.run(forward)
+            times.append(Timing((1.0 + any(recomputed) if getattr(forward, "remedies", None) else 8.0,) * 8))
+        return times
+
+    kept = {name: known_remedies()[name] for name in ("keep-activations", "unpad")}
+    monkeypatch.setattr(strategy, "known_remedies", lambda: kept)
+    monkeypatch.setattr(strategy.Trials, "compare", compare)
+    recomputed, run = [], checkpoints._checkpoint
+    monkeypatch.setattr(
+        checkpoints, "_checkpoint", lambda *args, **kwargs: recomputed.append(1) or run(*args, **kwargs)
+    )
+    model, ids = decoder(num_hidden_layers=1).train(), tokens(2, 12)
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    plan = cs.optimize(model, lambda: gradients(model, model, ids), quiet=True)
+    assert [remedy.name for remedy in plan.remedies] == ["unpad"], plan.rejected
+    assert "allow='memory'; it would make the step 2.00x as fast" in plan.rejected[0].reason
 
 
 DRAWS = {

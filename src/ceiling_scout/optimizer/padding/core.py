@@ -39,7 +39,7 @@ def core_graph(cut: Partition, outputs: list[Node], bands: dict[Mask, Band], arg
     Call it in the modes that the graph was traced in.
     """
     written = _WRITTEN.setdefault(fx.example(next(iter(cut.masks))), {})
-    key = cut.graph.code, tuple(bands.values())
+    key = cut.graph.code, tuple(bands.values()), any("checkpoint" in node.meta for node in cut.core)
     if key not in written:
         written[key] = _write(cut, outputs, bands, args)
     graph = fx.copy_of(written[key])
