@@ -49,7 +49,7 @@ class StandIns:
                         memory = private.storage_from_pointer(
                             tensor.data_ptr(), tensor.device, STAND_IN_BATCH * tensor.nbytes
                         )
-                        shown.set_(memory, 0, shape)
+                        shown.set_(memory, 0, shape)  # type: ignore[call-overload]
                 self.real[id(shown)] = tensor
             self._shown[id(tensor)], self.varying[id(tensor)] = with_symbolic_sizes(shown, *dims), dims
         return shown
