@@ -73,7 +73,7 @@ def train(options, seed, prepare=lambda *_: None):
 
 def main():
     parser = argparse.ArgumentParser(description="Check that training with a plan follows eager's loss curve.")
-    parser.add_argument("--model", default="EleutherAI/pythia-14m", help="a name on the Hub, or a folder")
+    parser.add_argument("--model", default="distilbert/distilgpt2", help="a name on the Hub, or a folder")
     parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--budget", type=float, default=180, metavar="SECONDS", help="for the search")
     parser.add_argument("--remedies", nargs="+", metavar="NAME", help="apply these, whether they gain or not")
