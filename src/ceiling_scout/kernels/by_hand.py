@@ -40,7 +40,8 @@ def _in_front_of(op: Op) -> Callable[[Callable[..., Any]], Op]:
             return op(*args, **kwargs) if result is None else result
 
         call.__module__ = __name__  # so that pickle finds it
-        call.__code__ = call.__code__.replace(co_name=op.__name__)  # Dynamo counts recompiles by code object
+        # Dynamo counts recompiles by code object.
+        call.__code__ = call.__code__.replace(co_name=op.__name__)  # type: ignore[attr-defined]
         return cast(Op, call)
 
     return decorate
