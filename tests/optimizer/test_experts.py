@@ -1,6 +1,8 @@
 """Expert layers are found by what they do, however they are spelled, and near misses are left alone."""
 
 import copy
+import random as chance
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -130,6 +132,63 @@ class ReportsItsLoss(Loop):
         return super().route(rows)
 
 
+def report(loss):
+    LOSSES.append(loss)
+
+
+class Ledger:
+    losses = LOSSES
+
+
+class ReportsByAFunction(Loop):
+    def route(self, rows):
+        report(rows.mean())
+        return super().route(rows)
+
+
+class ReportsToAClass(Loop):
+    def route(self, rows):
+        Ledger.losses.append(rows.mean())
+        return super().route(rows)
+
+
+class ReportsToItsClass(Loop):
+    losses = LOSSES
+
+    def route(self, rows):
+        self.losses.append(rows.mean())
+        return super().route(rows)
+
+
+class ReportsByACallback(Loop):
+    def __init__(self):
+        super().__init__()
+        self.report = LOSSES.append
+
+    def route(self, rows):
+        self.report(rows.mean())
+        return super().route(rows)
+
+
+class WithAFixedCapacity(Loop):
+    def __init__(self):
+        super().__init__()
+        self.config = SimpleNamespace(capacity=512)
+
+    def tokens_of(self, choices, index):
+        return [each[: self.config.capacity] for each in super().tokens_of(choices, index)]
+
+
+class SeldomDropped(Loop):
+    def forward(self, x):
+        return x * 0 if torch.rand(()) < 1e-4 else super().forward(x)
+
+
+class SeldomDroppedByPython(Loop):
+    def forward(self, x):
+        return x * 0 if chance.random() < 1e-4 else super().forward(x)
+
+
 class Balanced(Loop):
     def __init__(self):
         super().__init__()
@@ -140,7 +199,25 @@ class Balanced(Loop):
         return logits.softmax(-1), choices
 
 
-@pytest.mark.parametrize("kind", [Clamped, Detached, Dropped, WithCapacity, KeepsItsLoss, ReportsItsLoss, Balanced])
+NEAR_MISSES = [Clamped, Detached, Dropped, WithCapacity, WithAFixedCapacity, Balanced, SeldomDropped]
+NEAR_MISSES += [SeldomDroppedByPython, KeepsItsLoss, ReportsItsLoss, ReportsByAFunction, ReportsToAClass]
+NEAR_MISSES += [ReportsToItsClass, ReportsByACallback]
+
+
+def swiglu(gate, up):
+    return F.silu(gate) * up
+
+
+class WithAHelper(Mlp):
+    def forward(self, x):
+        return self.w2(swiglu(self.w3(x), self.w1(x)))
+
+
+def test_a_helper_that_only_computes_is_no_obstacle():
+    assert match_experts(Loop(expert=WithAHelper))
+
+
+@pytest.mark.parametrize("kind", NEAR_MISSES)
 def test_near_misses_are_left_alone(kind):
     module = Loop(expert=kind) if issubclass(kind, Mlp) else kind()
     before, state = set(vars(module)), torch.get_rng_state()

@@ -1,7 +1,7 @@
 """A small copy of a module that holds experts, on the CPU, which can be run at no risk to the real one."""
 
 import copy
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from types import ModuleType
 from typing import Any
 
@@ -15,8 +15,8 @@ _PLAIN = (bool, int, float, str, type(None))
 _OF_EVERY_MODULE = frozenset(vars(nn.Module())) - {"training"}
 
 
-def miniature(module: nn.Module, shapes: dict[int, tuple[int, ...]], sizes: dict[int, int]) -> nn.Module:
-    """`shapes` are the new ones, by a parameter's id. Attributes that equal a key of `sizes` take its value."""
+def miniature(module: nn.Module, shapes: dict[int, tuple[int, ...]], resized: Callable[[int], int]) -> nn.Module:
+    """`shapes` are the new ones, by a parameter's id. Its integers, and those of its config, are `resized`."""
     generator = torch.Generator().manual_seed(0)
 
     def drawn(shape: tuple[int, ...]) -> nn.Parameter:
@@ -26,7 +26,7 @@ def miniature(module: nn.Module, shapes: dict[int, tuple[int, ...]], sizes: dict
         small = object.__new__(type(real))
         vars(small).update(vars(nn.Module()))
         for name, value in _attributes(real).items():
-            vars(small)[name] = sizes.get(value, value) if type(value) is int else _copied(value, 2)
+            vars(small)[name] = _copied(value, 2, resized)
         for name, weight in own_parameters(real).items():
             own_parameters(small)[name] = None if weight is None else drawn(shapes[id(weight)])
         for name, child in real.named_children():
@@ -53,12 +53,14 @@ def _is_record(value: Any) -> bool:
     return hasattr(value, "__dict__") and not callable(value) and not isinstance(value, Tensor | ModuleType)
 
 
-def _copied(value: Any, depth: int) -> Any:
+def _copied(value: Any, depth: int, resized: Callable[[int], int]) -> Any:
+    if type(value) is int:
+        return resized(value)
     if isinstance(value, list | dict | set):
         return copy.copy(value)
     if depth > 1 and _is_record(value):
         twin = copy.copy(value)
-        vars(twin).update({name: _copied(each, depth - 1) for name, each in vars(value).items()})
+        vars(twin).update({name: _copied(each, depth - 1, resized) for name, each in vars(value).items()})
         return twin
     return value
 

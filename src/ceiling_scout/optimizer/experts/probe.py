@@ -4,13 +4,11 @@ A miniature of it runs on a few batches. It matches a record only if its results
 inputs large enough to meet a clamp and with an expert so overloaded as to meet a capacity, and if it changes nothing.
 """
 
-import dis
 import inspect
 import itertools
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 from ceiling_scout.kernels.ops.experts.op import ACTIVATIONS, MAX_EXPERTS, reference
 from ceiling_scout.optimizer.experts.layer import ExpertLayer, Path, Router, by_expert, compute, follow, operands
 from ceiling_scout.optimizer.experts.miniature import INNER, WIDTH, miniature, settings
+from ceiling_scout.optimizer.experts.outside_state import reaches_outside
 
 _TOLERANCE = 3e-5  # of each row; GELU's two forms differ by more
 _OVERLOAD = 256  # tokens
@@ -92,30 +91,9 @@ def _can_be_probed(module: nn.Module, parts: Parts) -> bool:
     attributes = [each for part in module.modules() for each in vars(part).values()]
     if list(module.buffers()) or any(isinstance(each, Tensor) for each in attributes):
         return False  # such as a balancing bias, which does nothing while it is zero
-    if any(callable(vars(part).get("forward")) or _uses_global_state(type(part)) for part in module.modules()):
+    if any(callable(vars(part).get("forward")) for part in module.modules()) or reaches_outside(module):
         return False
     return parts.members is None or len({settings(member, {}) for member in follow(module, parts.members)}) == 1
-
-
-def _uses_global_state(kind: type) -> bool:
-    """Such as a list of auxiliary losses, which a probe would add to and our `forward` would not."""
-    owners = [each for each in kind.__mro__ if not each.__module__.startswith(("torch.", "builtins"))]
-    methods = [each for owner in owners for name, each in vars(owner).items() if not name.startswith("__")]
-    for method in filter(inspect.isfunction, methods):
-        for op in _instructions(method.__code__):
-            value = method.__globals__.get(op.argval) if op.opname == "LOAD_GLOBAL" else None
-            is_fixed = callable(value) or isinstance(value, ModuleType | int | float | str | tuple | None)
-            if op.opname in ("STORE_GLOBAL", "STORE_DEREF") and op.argval not in method.__code__.co_cellvars:
-                return True
-            if not is_fixed:
-                return True
-    return False
-
-
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for inner in (each for each in code.co_consts if isinstance(each, CodeType)):
-        yield from _instructions(inner)
 
 
 def _match(module: nn.Module, parts: Parts) -> ExpertLayer | None:
@@ -156,7 +134,15 @@ def _shrunk(module: nn.Module, parts: Parts, layer: ExpertLayer, width: int, inn
     if parts.router:
         router = getattr(module, parts.router)
         shapes |= {id(each): (parts.experts, WIDTH)[: each.ndim] for each in router.parameters()}
-    small = miniature(module, shapes, {old: new for old, new in sizes.items() if old != parts.experts})
+    sides = {side // share for each in module.parameters() for side in each.shape for share in (1, 2)}
+
+    def resized(number: int) -> int:
+        """One that is no weight's size may be a capacity, which the overloaded expert must meet."""
+        if number == parts.experts:
+            return number
+        return sizes.get(number, number if number in sides else min(number, _OVERLOAD // 2))
+
+    small = miniature(module, shapes, resized)
     if parts.router:
         getattr(small, parts.router).weight.data /= 30  # so that the largest inputs do not saturate its scores
     return small
@@ -179,7 +165,7 @@ class _Watcher(TorchFunctionMode):
 class _Probe:
     def __init__(self, small: nn.Module, parts: Parts) -> None:
         self.small, self.parts, self.random = small, parts, torch.Generator().manual_seed(1)
-        self.before = settings(small, {})
+        self.before, self.random_state = settings(small, {}), torch.get_rng_state()
 
     def match(self, shape: ExpertLayer) -> ExpertLayer | None:
         for layer, top_k, args, outputs in self._calls(shape):
@@ -231,6 +217,8 @@ class _Probe:
             ):
                 return None
         if settings(self.small, {}) != self.before or (True in skips and layer.members is None):
+            return None
+        if not torch.get_rng_state().equal(self.random_state):  # a draw that seldom matters, as for dropping a layer
             return None
         syncs = self.watcher.syncs or layer.members is not None
         if layer.router and ndim == 3 and self._takes_rows(layer):
