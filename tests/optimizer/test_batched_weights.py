@@ -30,3 +30,17 @@ def test_weights_that_train_or_are_written_to_are_left_alone():
         with torch.set_grad_enabled(not bumps):
             model(torch.ones(8, device=DEVICE))
         assert not forward.remedies[0].summary()
+
+
+class Renormalized(torch.nn.ModuleList):
+    def forward(self, x):
+        for norm in self:
+            x = norm(x) * (norm.running_var + 1e-5)
+        return x
+
+
+@torch.no_grad()
+def test_running_statistics_are_read_after_their_update():
+    model, eager = (Renormalized(torch.nn.BatchNorm1d(8) for _ in range(3)).to(DEVICE) for _ in range(2))
+    remedied(model, ["batched-weights"])
+    torch.testing.assert_close(model(x := 3 * torch.randn(4, 8, device=DEVICE)), eager(x))

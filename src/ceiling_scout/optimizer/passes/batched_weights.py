@@ -13,6 +13,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from ceiling_scout.optimizer.fx import nodes as fx
+from ceiling_scout.optimizer.fx.dataflow import written_inputs
 from ceiling_scout.optimizer.fx.effects import written_by
 from ceiling_scout.optimizer.fx.replace import inserting_for
 from ceiling_scout.optimizer.remedy import Remedy
@@ -47,6 +48,8 @@ class BatchedWeights(Remedy):
 
 def _written_or_returned(graph: GraphModule) -> set[Any]:
     nodes = [each for node in graph.graph.nodes for each in written_by(node)]
+    inputs = graph.graph.find_nodes(op="placeholder")
+    nodes += [inputs[place] for place in written_inputs(graph)]  # also running statistics, and in checkpoints
     nodes += graph.graph.output_node().all_input_nodes
     return {fx.example(node).untyped_storage() for node in nodes if fx.is_float_tensor(node)}
 
