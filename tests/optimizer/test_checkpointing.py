@@ -54,6 +54,25 @@ def test_lora_keeps_every_remedy(reentrant, monkeypatch):
     assert {options["use_reentrant"] for options in map(checkpoint_options, model.modules()) if options} == {reentrant}
 
 
+@pytest.mark.parametrize("by_a_hook", [False, True])
+def test_frozen_embeddings_that_the_caller_sees_have_a_gradient(by_a_hook):
+    model, ids, seen = decoder(dtype=torch.float32, num_hidden_layers=1).train(), tokens(1, 4), []
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    model.enable_input_require_grads()
+    model.get_input_embeddings().requires_grad_(False)
+    forward, _ = remedied(model, ["no-needless-mask"])
+    model(ids, labels=ids)
+    if by_a_hook:
+        model.model.layers[0].register_forward_pre_hook(lambda _, args: seen.append(args[0]))
+
+    def saliency(run):
+        seen.clear()
+        output = run(ids, labels=ids, **{} if by_a_hook else {"output_hidden_states": True})
+        return torch.autograd.grad(output.loss, (seen or output.hidden_states)[0])
+
+    torch.testing.assert_close(saliency(model), saliency(forward.original))
+
+
 def test_activations_are_kept_only_if_that_is_allowed():
     model, ids, codes = fine_tuned(reentrant=False), tokens(2, 12), []
     forward, _ = remedied(model, ["keep-activations", "unpad", "lora"])

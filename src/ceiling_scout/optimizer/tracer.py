@@ -112,7 +112,7 @@ class Tracer:
             tracing_through_default_loss(),
             keeping_calls_whole(),
             tracing_through_dora(),
-            tracing_through_input_gradients(rewriter.model),
+            tracing_through_input_gradients(rewriter.model, frame.f_locals),
         ):
             yield True
         self._traces[frame.f_code] += len(self.graphs) > before

@@ -4,7 +4,7 @@ If they are frozen, as under LoRA, that ends the trace before the first layer, a
 the reentrant kind of checkpoint needs it, so calls under a plan take the other kind, and the trace skips that hook.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -13,6 +13,9 @@ import torch
 from ceiling_scout.compat.dynamo import skipping_calls_to
 from ceiling_scout.compat.modules import hook_tables
 from ceiling_scout.compat.transformers import checkpoint_options, is_input_gradient_hook
+from ceiling_scout.optimizer.hooks import has_user_hooks
+
+_ASKS_FOR_STATES = "output_hidden_states"
 
 
 class NonReentrant:
@@ -41,12 +44,21 @@ class NonReentrant:
 
 
 @contextmanager
-def tracing_through_input_gradients(model: torch.nn.Module) -> Iterator[None]:
+def tracing_through_input_gradients(model: torch.nn.Module, given: Mapping[str, Any]) -> Iterator[None]:
+    """`given` are the locals of the frame that is traced."""
     kinds = {options.get("use_reentrant") for module in model.modules() if (options := checkpoint_options(module))}
     is_needless = kinds == {False} and any(weight.requires_grad for weight in torch.nn.Module.parameters(model))
+    is_needless = is_needless and not _may_show_embeddings(model, given)
     with ExitStack() as stack:
         for module in model.modules() if is_needless else ():
             hooks = [hook for table in hook_tables(module) for hook in table.values()]
             for hook in hooks if all(map(is_input_gradient_hook, hooks)) else ():  # another may want that gradient
                 stack.enter_context(skipping_calls_to(hook))
         yield
+
+
+def _may_show_embeddings(model: torch.nn.Module, given: Mapping[str, Any]) -> bool:
+    """Whoever sees them may ask for their gradient, as a saliency map or adversarial training does."""
+    options = [given, *(each for each in given.values() if type(each) is dict)]
+    is_asked = any(each.get(_ASKS_FOR_STATES) for each in options)
+    return is_asked or getattr(getattr(model, "config", None), _ASKS_FOR_STATES, False) or has_user_hooks(model)
