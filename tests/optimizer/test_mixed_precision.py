@@ -1,10 +1,12 @@
 """Float32 weights under autocast."""
 
+import copy
+
 import pytest
 import torch
 from imitated_graphs import imitate_graphs
 from kernel_checks import DEVICE, assert_close_as_eager
-from small_models import decoder, padding_mask, remedied, tokens
+from small_models import decoder, padding_mask, remedied, small_net, tokens
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ceiling_scout.kernels.ops.checksum.recast import Recast
@@ -79,6 +81,27 @@ def test_frozen_weights_are_cast_once_and_every_write_is_seen(checkpointed, monk
         (found, _), (expected, _) = (gradients(run, model, ids) for run in (model, forward.original))
         torch.testing.assert_close(found, expected, rtol=1e-2, atol=1e-2)
     assert "8 frozen" in forward.remedies[0].summary() and forward.remedies[1].summary()
+
+
+@pytest.mark.parametrize("names", [["cast-once"], ["cast-once", "cuda-graph"]])
+def test_a_backward_pass_reads_the_frozen_weights_of_its_own_call(names, monkeypatch):
+    monkeypatch.setattr(cast_once, "MIN_VALUES", 1024)
+    imitate_graphs(monkeypatch)
+    model, x = small_net()
+    model[1:].requires_grad_(False)
+    eager, grads = copy.deepcopy(model), []
+    forward, _ = remedied(model, names)
+    for each in (model, eager):
+        for factors in [[1]] * 3 + [[1, -2], [1, 1]]:
+            losses = []
+            for factor in factors:
+                each[-1].weight.data.mul_(factor)
+                with torch.autocast(DEVICE, torch.float16):
+                    losses.append(each(x).sum())
+            sum(losses).backward()
+        grads.append(each[0].weight.grad)
+    torch.testing.assert_close(*grads, rtol=1e-2, atol=1e-2)
+    assert all(remedy.summary() for remedy in forward.remedies) and not forward.notices.reasons
 
 
 def test_only_the_blocks_that_changed_are_cast_again():

@@ -19,6 +19,7 @@ from ceiling_scout.optimizer.fx.dataflow import written_inputs
 from ceiling_scout.optimizer.padding.flat_graph import flattened, with_checkpoints_restored
 from ceiling_scout.optimizer.passes._kernel_remedy import KernelRemedy
 from ceiling_scout.optimizer.remedy import Build, Runnable
+from ceiling_scout.optimizer.runtime.fallback import watch_for_backward
 
 MIN_VALUES = 2**16
 
@@ -77,14 +78,23 @@ class _Copies:
     def of(self, weights: Sequence[Tensor]) -> Sequence[Tensor]:
         addresses, held = list(map(Tensor.data_ptr, weights)), self._held.setdefault(weights[0].untyped_storage(), {})
         known, recast = held.get(addresses[0], (None, None))
-        if recast is None or known != addresses:
+        is_outdated = recast is not None and known == addresses and _must_stay(recast)
+        if recast is None or known != addresses or is_outdated:
             if not (all(addresses) and all(map(is_supported, weights))) or is_capturing():
                 return [weight.to(self._dtype) for weight in weights]
             key = self._dtype, *addresses, *(weight.shape for weight in weights)
-            recast = _in_use.get(key) or _in_use.setdefault(key, Recast(weights, self._dtype))
+            if (recast := _in_use.get(key)) is None or _must_stay(recast):
+                recast = _in_use[key] = Recast(weights, self._dtype)
             held[addresses[0]] = addresses, recast
         recast()
+        recast.readers.append(watch_for_backward())
         return recast.copies
+
+
+def _must_stay(recast: Recast) -> bool:
+    """Whether a weight has changed since a call whose backward pass is yet to read the old values."""
+    recast.readers = [is_waiting for is_waiting in recast.readers if is_waiting()]
+    return bool(recast.readers) and not is_capturing() and recast.is_stale()
 
 
 def _is_frozen_and_wide(node: Node) -> bool:

@@ -186,7 +186,7 @@ class _Replayed(WideFunction):
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], *edges: Tensor | None) -> tuple[Any, ...]:
         replay, args, trained, ctx.shortcut, ctx.places = call
-        ctx.replay = replay
+        ctx.replay, ctx.args = replay, args  # the backward graph reads weights and their copies where they lie
         if ctx.shortcut:
             ctx.shortcut.is_taken = True
         ctx.set_materialize_grads(False)
@@ -204,8 +204,8 @@ class _Replayed(WideFunction):
             if ctx not in replay.pool.awaiting_backward:
                 raise CannotServe("it is a second one through the same call")
             replay.pool.awaiting_backward.discard(ctx)
-            trained, ctx.trained = ctx.trained, ()
-            if private.versions_of(trained) != ctx.versions:
+            trained, args, ctx.trained, ctx.args = ctx.trained, ctx.args, (), ()
+            if private.versions_of(trained) != ctx.versions or replay.is_stale(args):
                 raise CannotServe("a weight was updated after the forward pass")
             if [index for index, seed in enumerate(seeds) if seed is not None] != replay.seeded:
                 replay.is_outgrown = True

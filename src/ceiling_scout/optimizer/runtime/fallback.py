@@ -8,7 +8,7 @@ answered by recomputing the graph as it was traced.
 
 import functools
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -57,10 +57,17 @@ class Shortcut:
     places: dict[int, int]  # of the call's trained inputs, by their id
     anchor: Tensor
     is_taken: bool = False
+    is_over: bool = False  # the fast backward pass has been everywhere that it can go
     grads: list[tuple[int, Tensor | None]] = field(default_factory=list)
 
 
 SHORTCUT: ContextVar[Shortcut | None] = ContextVar("shortcut", default=None)
+
+
+def watch_for_backward() -> Callable[[], bool]:
+    """Within fast code. The result says whether this call's fast backward pass may be yet to come."""
+    ours = weakref.ref(shortcut) if (shortcut := SHORTCUT.get()) else lambda: None
+    return lambda: (alive := ours()) is not None and not alive.is_over
 
 
 @dataclass
@@ -148,6 +155,9 @@ class _Call:
             if reached & self._spent:
                 raise CannotServe("it is a second one through the same call")
             self._spent |= reached
+            self.shortcut.is_over = all(
+                output.trains & self._spent for output in self.graph.flow.outputs.values() if output.trains
+            )
             if any(map(has_gradient_hooks, self._leaves)):
                 raise CannotServe("a weight was given a hook after the forward pass")
             return self._fast_gradients(list(roots.values()), list(seeds.values()))

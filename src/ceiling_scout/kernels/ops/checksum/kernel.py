@@ -35,8 +35,8 @@ def checksum(Owners, Table, Factors, Sums, BLOCK: tl.constexpr, TILES: tl.conste
     tl.atomic_add(Sums + row, total, sem="relaxed")
 
 
-@triton.jit(do_not_specialize=["is_first"])
-def recast(Like, Owners, Table, Factors, Sums, is_first, BLOCK: tl.constexpr, TILES: tl.constexpr):
+@triton.jit(do_not_specialize=["is_first", "copies"])
+def recast(Like, Owners, Table, Factors, Sums, is_first, copies, BLOCK: tl.constexpr, TILES: tl.constexpr):
     """A row of this table: the addresses of a float32 tensor and of its copy, the length, and the first program."""
     Row = Table + tl.load(Owners + tl.program_id(0)) * 4
     Words = tl.multiple_of(tl.load(Row).to(tl.pointer_type(tl.int32)), 16)
@@ -49,6 +49,6 @@ def recast(Like, Owners, Table, Factors, Sums, is_first, BLOCK: tl.constexpr, TI
     total = tl.sum(by_lane * tl.load(Factors + lane))
     if (total != before) | (is_first != 0):
         Copy = tl.multiple_of(tl.load(Row + 1).to(tl.pointer_type(Like.dtype.element_ty)), 16)
-        tl.store(Copy + index, words.to(tl.float32, bitcast=True), mask)
+        tl.store(Copy + index, words.to(tl.float32, bitcast=True), mask & (copies != 0))
         tl.debug_barrier()  # every warp has read the old sum
         tl.store(Sums + tl.program_id(0), total)

@@ -1,6 +1,6 @@
 """16-bit copies of float32 tensors, of which only the blocks whose checksum has changed are written again."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 
 import numpy as np
@@ -28,16 +28,25 @@ class Recast:
         owners = np.arange(len(rows), dtype=np.int32).repeat(programs)
         self._owners, self._table = (torch.from_numpy(each).to(device) for each in (owners, rows))
         self._factors, self._sums = random_factors(0, device), torch.empty_like(self._owners, dtype=torch.int64)
+        self.readers: list[Callable[[], bool]] = []  # for its users: each says whether it may still read the copies
         self(is_first=True)
         if device.type == "cuda":
             torch.cuda.current_stream(device).synchronize()  # another stream may be the next to read them
 
     def __call__(self, is_first: bool = False) -> None:
         """One launch, which reads every value. It never waits for the GPU."""
+        self._launch(self._sums, is_first, copies=True)
+
+    def is_stale(self) -> bool:
+        """Whether a call would write to the copies. This waits for the GPU."""
+        self._launch(sums := self._sums.clone(), False, copies=False)
+        return not torch.equal(sums, self._sums)
+
+    def _launch(self, sums: Tensor, is_first: bool, copies: bool) -> None:
         from ceiling_scout.kernels.ops.checksum.kernel import recast
 
         with torch.cuda.device(self._sums.device) if self._sums.is_cuda else nullcontext():
             recast[(len(self._sums),)](
-                self.copies[0], self._owners, self._table, self._factors, self._sums, int(is_first), BLOCK, TILES,
-                num_warps=NUM_WARPS,
+                self.copies[0], self._owners, self._table, self._factors, sums, int(is_first), int(copies), BLOCK,
+                TILES, num_warps=NUM_WARPS,
             )  # fmt: skip
