@@ -14,10 +14,12 @@ from contextlib import ExitStack
 
 import torch
 import torch.nn.functional as F
-from small_models import DEVICE, decoder, remedied
+from mixtures import Routed
+from small_models import DEVICE, decoder
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from ceiling_scout.optimizer.install import RemediedForward, install
 from ceiling_scout.optimizer.pipeline import known_remedies, make_remedies
 
 PROGRAMS_A_SEED = 25
@@ -93,7 +95,45 @@ class Padded(nn.Module):
         return torch.randint(1, 100, mask.shape, device=DEVICE) * mask, mask
 
 
+class Adapter(nn.Module):
+    def __init__(self, inputs, outputs):
+        super().__init__()
+        self.frozen = nn.Linear(inputs, outputs)
+        self.down, self.up = nn.Linear(inputs, 8, bias=False), nn.Linear(8, outputs, bias=False)
+
+    def forward(self, x):
+        return self.frozen(x) + self.up(self.down(x)) * 2
+
+
+class MixedPrecision(Transformer):
+    """Under autocast: adapters on frozen layers, a wide frozen MLP, and a head that is the embedding table."""
+
+    tolerance, uses_adam = (2e-2, 2e-3), True  # a key's bias has only roundings for a gradient
+
+    def __init__(self, checkpoints):
+        super().__init__(checkpoints)
+        for name in ("query", "value", "gate", "up", "down"):
+            setattr(self.blocks[1], name, Adapter(32, 32))
+        self.blocks[0].down = nn.Sequential(nn.Linear(32, 2048), nn.Tanh(), nn.Linear(2048, 32))
+        self.blocks[0].frozen, self.head.weight = self.blocks[0].down[0], self.embed.weight
+        nn.init.normal_(self.embed.weight, std=0.2)
+
+    def __call__(self, *args):
+        with torch.autocast(DEVICE, torch.float16):
+            return super().__call__(*args)
+
+
+class Mixture(Transformer):
+    uses_adam = True
+
+    def __init__(self):
+        super().__init__(False)
+        self.blocks[1].down = Routed(32)
+
+
 MODELS = [lambda: Transformer(False), ConvNet, lambda: Transformer(True), lambda: Transformer(False), Padded]
+MODELS += [lambda: MixedPrecision(False), Mixture, lambda: MixedPrecision(True)]
+ON_ANY_DEVICE = {"cuda-graph", "lora", "float32-gradients"}  # though only a GPU gains from them
 
 
 def scaled(module, args, output):
@@ -107,13 +147,20 @@ class Player:
         self.model, self.start = model, copy.deepcopy(model.state_dict())
         self.aliases = model.state_dict()
         self.hooks, self.kept = ExitStack(), []
+        if hasattr(model, "uses_adam"):  # with a small epsilon, roundings would decide the steps
+            self.optimizer = torch.optim.AdamW(model.parameters(), 0.02, eps=1.0)
+        else:
+            self.optimizer = torch.optim.SGD(model.parameters(), 0.02, momentum=0.5)
         self.reset()
 
     def reset(self):
         self.hooks.close()
         self.model.train().requires_grad_().zero_grad()
         self.model.load_state_dict(self.start)
-        self.optimizer, self.pending = torch.optim.SGD(self.model.parameters(), 0.02, momentum=0.5), []
+        for module in (module for module in self.model.modules() if hasattr(module, "frozen")):
+            module.frozen.requires_grad_(False)
+        self.optimizer.state.clear()
+        self.pending = []
 
     def _batch(self, chance):
         return self.model.draw(chance.choice([0, 0, 0, 1, 2]))
@@ -178,6 +225,14 @@ class Player:
         self.optimizer.zero_grad(set_to_none=chance.random() < 0.8)
         self.pending.clear()
 
+    def clip_and_update(self, chance):
+        norm = nn.utils.clip_grad_norm_(self.model.parameters(), chance.choice([0.1, 1e3]))
+        if chance.random() < 0.3:
+            self.usual_step(chance)
+        self.optimizer.step()
+        self.pending.clear()
+        return norm
+
     def write_a_weight(self, chance):
         name, weight = chance.choice(list(self.model.named_parameters()))
         self.pending.clear()
@@ -223,7 +278,7 @@ class Player:
         return seen, {name: weight.grad for name, weight in self.model.named_parameters()}, self.model.state_dict()
 
 
-ACTIONS = ["usual_step"] * 8 + ["forward", "backward", "evaluate", "update"] * 2
+ACTIONS = ["usual_step"] * 8 + ["forward", "backward", "evaluate", "update", "clip_and_update"] * 2
 ACTIONS += ["evaluate_on_a_thread", "watch_an_intermediate", "take_gradients", "penalize_gradients", "write_a_weight"]
 ACTIONS += ["switch_mode", "freeze", "call_a_copy", "add_a_hook"]
 
@@ -240,13 +295,13 @@ def pairs_in(found, expected, where):
         yield found.float(), expected.float(), where
 
 
-def assert_same(found, expected, where):
+def assert_same(found, expected, where, tolerance):
     """With one wait for the GPU."""
     ours, theirs, names = zip(*pairs_in(found, expected, where), strict=True)
     with torch.no_grad():
         norms = torch.stack(torch._foreach_norm([*torch._foreach_sub(ours, theirs), *theirs])).view(2, -1).tolist()
     for name, error, size in zip(names, *norms, strict=True):
-        assert error <= 2e-3 * size + 2e-5, f"{name} errs by {error:.2g} in {size:.2g}"
+        assert error <= tolerance[0] * size + tolerance[1], f"{name} errs by {error:.2g} in {size:.2g}"
 
 
 def play(seed, programs=PROGRAMS_A_SEED):
@@ -255,11 +310,12 @@ def play(seed, programs=PROGRAMS_A_SEED):
     torch.manual_seed(seed)
     model = MODELS[seed % len(MODELS)]().to(DEVICE)
     ours, eager = Player(model), Player(copy.deepcopy(model))
-    usable = [r.name for r in make_remedies(known_remedies(), model) if not (r.precision or r.unsupported_reason())]
-    names = {name for name in known_remedies() if chance.random() < 0.8} & {*usable, "cuda-graph"} - {"torch-compile"}
+    remedies = make_remedies(known_remedies(), model, ours.optimizer)
+    usable = {each.name for each in remedies if not (each.precision or each.unsupported_reason())} | ON_ANY_DEVICE
+    names = {name for name in known_remedies() if chance.random() < 0.8} & usable - {"torch-compile"}
     names |= {"torch-compile"} if seed % 6 == 0 else set()
-    forward, undo = remedied(model, names)
-    acted = set()
+    forward = RemediedForward(model, names, strict=True, optimizer=ours.optimizer)
+    undo, acted, tolerance = install(model, forward), set(), getattr(model, "tolerance", (2e-3, 2e-5))
     for program in range(programs):
         actions = chance.choices(ACTIONS, k=chance.randint(6, 12))
         for place, action in enumerate(actions):
@@ -271,7 +327,7 @@ def play(seed, programs=PROGRAMS_A_SEED):
                 break
             where = f"seed {seed} {sorted(names)}, program {program} {actions[: place + 1]}: "
             try:
-                assert_same(ours.observed(action, own_seed), expected, where)
+                assert_same(ours.observed(action, own_seed), expected, where, tolerance)
             except RuntimeError as error:
                 if not any(words in str(error) for words in NO_EXACT_ROUTE):
                     raise AssertionError(where) from error
@@ -279,9 +335,7 @@ def play(seed, programs=PROGRAMS_A_SEED):
                 break
             counts["actions"] += 1
         active = {remedy.name for remedy in forward.remedies if remedy.summary()}
-        counts.update(
-            ["programs", *(f"programs with {name}" for name in active & {"cuda-graph", "torch-compile", "unpad"})]
-        )
+        counts.update(["programs", *(f"programs with {name}" for name in active)])
         acted |= active
         ours.reset(), eager.reset()
     undo()
