@@ -5,6 +5,7 @@ import functools
 import pickle
 import threading
 import time
+import types
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -376,6 +377,34 @@ def test_a_criterion_costs_no_guards_until_it_changes_the_model(monkeypatch):
 
         found.append(each.generate(prompt, max_new_tokens=10, min_new_tokens=10, stopping_criteria=[criterion]))
     assert torch.equal(*found) and len(graphs) == 1 + 2
+
+
+class Steered(torch.nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner, self.control = inner, types.SimpleNamespace(factor=1)
+
+    def forward(self, x):
+        return self.inner(x) * self.control.factor
+
+
+def test_a_criterion_steers_a_module_of_the_users_own():
+    model = decoder(dtype=torch.float32, use_cache=True, num_hidden_layers=1)
+    model.model.norm, prompt, found = Steered(model.model.norm), tokens(1, 4), []
+    for each in pair(model)[:2]:
+
+        def criterion(ids, scores, control=each.model.norm.control):
+            control.factor = 1 if ids.shape[1] < 11 else -1
+            return False
+
+        found.append(each.generate(prompt, max_new_tokens=10, min_new_tokens=10, stopping_criteria=[criterion]))
+    assert torch.equal(*found)
+
+
+@torch.inference_mode()
+def test_a_criterion_with_a_model_that_was_made_in_inference_mode():
+    model, eager, _ = pair()
+    assert_same_tokens(model, eager, tokens(1, 4), max_new_tokens=7, stopping_criteria=[lambda ids, scores: False])
 
 
 def test_threads_each_get_their_own_text():

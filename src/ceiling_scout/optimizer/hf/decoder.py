@@ -16,7 +16,7 @@ from ceiling_scout.compat.transformers import attention_implementation, is_outpu
 from ceiling_scout.optimizer.hf import decode_step, static_cache
 from ceiling_scout.optimizer.hf.any_batch import AnyBatch, as_written
 from ceiling_scout.optimizer.hf.decode_step import CACHE, Captures, DecodeStep, input_names, source_length
-from ceiling_scout.optimizer.hf.model_state import ModelState
+from ceiling_scout.optimizer.hf.model_state import ModelState, state_of
 from ceiling_scout.optimizer.hf.prefill import Prefill
 from ceiling_scout.optimizer.hf.sampling import Rules, Sampler
 from ceiling_scout.optimizer.hf.static_cache import Arena, Buffers, capacity_for, rows_for
@@ -134,7 +134,7 @@ class Decoder:
         with sharing_checks(checked if is_unseen and self._prefill.is_one_graph else None):
             output = step(self._traced_step, inputs, length, is_unchanged)
         if call.runs_foreign_code and not is_unchanged:
-            call.model_state = None if has_hooks else ModelState(self.model)
+            call.model_state = None if has_hooks else state_of(self.model)
         step.buffers.show(call.cache, length + 1)
         call.length, self.steps_taken = length + 1, self.steps_taken + 1
         return output

@@ -8,9 +8,17 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 from ceiling_scout.compat.torch import versions_of
+from ceiling_scout.optimizer.hooks import is_users_hook
 
 _HOLDERS = (dict, list, set, PreTrainedConfig)
 _PLAIN = (Tensor, torch.nn.Parameter)
+_OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
+
+
+def state_of(model: torch.nn.Module) -> "ModelState | None":
+    """None if a `forward` is the user's own. That may read anything, and only the guards know what."""
+    forwards = (type(each).forward if each is model else each.forward for each in model.modules())
+    return None if any(map(is_users_hook, forwards)) else ModelState(model)
 
 
 class ModelState:
@@ -18,9 +26,14 @@ class ModelState:
 
     def __init__(self, model: torch.nn.Module) -> None:
         tables = [vars(module) for module in model.modules()]
-        values = [value for table in tables for value in table.values() if isinstance(value, _HOLDERS)]
+        values = [
+            value
+            for table in tables
+            for name, value in table.items()
+            if isinstance(value, _HOLDERS) and (value or name not in _OF_EVERY_MODULE)
+        ]
         tables += {id(each): vars(each) for each in values if isinstance(each, PreTrainedConfig)}.values()
-        containers = [each for each in values if not isinstance(each, PreTrainedConfig) and each]
+        containers = [each for each in values if not isinstance(each, PreTrainedConfig)]
         self._now: list[Any] = [*tables, *containers]
         self._then = [*map(dict, tables), *map(copy.copy, containers)]
         self._tensors = [*model.parameters(), *model.buffers()]
