@@ -51,6 +51,8 @@ def test_the_update_does_the_scaling(fused, monkeypatch):
 
 LOOKS = {
     "reads .grad": (lambda job: None, lambda job, _: torch.tensor(job.weights[2].grad.tolist()), True),
+    "reads ._grad": (lambda job: None, lambda job, _: job.weights[2]._grad.clone(), True),
+    "prints a weight": (lambda job: None, lambda job, _: "Watched" in repr(job.weights[0]), True),
     "sets .grad": (lambda job: None, lambda job, _: setattr(job.weights[1], "grad", job.x[0].clone()), True),
     "runs a backward pass": (lambda job: None, lambda job, _: job.backward(), True),
     "clips again": (lambda job: None, lambda job, _: clip_grad_norm_(job.weights, 0.1), True),

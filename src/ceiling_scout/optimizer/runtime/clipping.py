@@ -135,7 +135,9 @@ class _Watched(Parameter):
     """The class of a weight while its gradient waits."""
 
     grad: Any = property(_after_scaling(_GRAD.__get__), _after_scaling(_GRAD.__set__), _after_scaling(_GRAD.__delete__))
+    _grad = grad
     __deepcopy__ = _after_scaling(Parameter.__deepcopy__)
+    __repr__ = _after_scaling(Parameter.__repr__)
 
 
 def scale_now() -> None:
