@@ -73,6 +73,23 @@ def test_frozen_embeddings_that_the_caller_sees_have_a_gradient(by_a_hook):
     torch.testing.assert_close(saliency(model), saliency(forward.original))
 
 
+@pytest.mark.filterwarnings("ignore:None of the inputs", "ignore:Ceiling Scout")
+@pytest.mark.parametrize("frozen", ["", "embed_tokens", "embed_tokens|layers"])
+def test_a_reentrant_checkpoint_trains_its_weights_only_if_its_input_needs_a_gradient(frozen):
+    model, ids = decoder(dtype=torch.float32, num_hidden_layers=1).train(), tokens(1, 4)
+    model.gradient_checkpointing_enable({"use_reentrant": True})
+    model.disable_input_require_grads()
+    for name in filter(None, frozen.split("|")):
+        getattr(model.model, name).requires_grad_(False)
+    (forward, _), found = remedied(model, ["no-needless-mask"]), []
+    for run in (model, forward.original):
+        model.zero_grad()
+        run(ids, labels=ids).loss.backward()
+        found.append([weight.grad for weight in model.parameters()])
+    torch.testing.assert_close(*found)
+    assert (len(forward.tracer.graphs) == 1) == (frozen != "embed_tokens")
+
+
 def test_activations_are_kept_only_if_that_is_allowed():
     model, ids, codes = fine_tuned(reentrant=False), tokens(2, 12), []
     forward, _ = remedied(model, ["keep-activations", "unpad", "lora"])

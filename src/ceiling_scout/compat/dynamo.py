@@ -11,8 +11,9 @@ from torch import Tensor
 from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.pgo import CodeId, get_code_state
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
+from torch._dynamo.variables.higher_order_ops import CheckpointHigherOrderVariable
 
-from ceiling_scout.compat.torch import resolve
+from ceiling_scout.compat.torch import resolve, tag_activation_checkpoint, tree_leaves
 from ceiling_scout.utils.runtime import patch_attr
 
 shape_config = resolve("torch.fx.experimental._config")
@@ -73,6 +74,26 @@ def skipping_calls_to(log: Callable[..., None]) -> Iterator[None]:
         patch_attr(torch._dynamo.utils, "_get_dynamo_config_for_logging", lambda: None),  # in 2.11 it chokes on that
     ):
         yield
+
+
+def leaving_cut_off_checkpoints() -> AbstractContextManager[None]:
+    """If no argument of a reentrant checkpoint needs a gradient, its weights get none. Traced, they would."""
+    trace = CheckpointHigherOrderVariable._call_function
+
+    def needs_a_gradient(node: torch.fx.Node) -> bool:
+        return any(isinstance(each, Tensor) and each.requires_grad for each in tree_leaves(node.meta["example_value"]))
+
+    def call_function(variable: Any, translator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        is_reentrant = "use_reentrant" not in kwargs or kwargs["use_reentrant"].as_python_constant() is not False
+        result = trace(variable, translator, args, kwargs)
+        if is_reentrant and not any(needs_a_gradient(each.as_proxy().node) for each in args[1:] if each.is_tensor()):
+            nodes = translator.output.graph.find_nodes(op="call_function", target=tag_activation_checkpoint)
+            if torch.is_grad_enabled() and nodes and needs_a_gradient(nodes[-1]):
+                reason = "A reentrant checkpoint has no argument that needs a gradient"
+                torch._dynamo.exc.unimplemented(gb_type=reason, context="", explanation=reason, hints=[])
+        return result
+
+    return patch_attr(CheckpointHigherOrderVariable, "_call_function", call_function)
 
 
 @contextmanager

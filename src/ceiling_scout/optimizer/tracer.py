@@ -17,6 +17,7 @@ from ceiling_scout.compat.dynamo import (
     caching_fake_ops,
     compile_with,
     forget_traces,
+    leaving_cut_off_checkpoints,
     suppressing_errors,
     symbolic_sizes,
 )
@@ -111,6 +112,7 @@ class Tracer:
             suppressing_errors(not rewriter.strict),
             tracing_through_default_loss(),
             keeping_calls_whole(),
+            leaving_cut_off_checkpoints(),
             tracing_through_dora(),
             tracing_through_input_gradients(rewriter.model, frame.f_locals),
         ):

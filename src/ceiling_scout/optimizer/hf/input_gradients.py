@@ -34,7 +34,9 @@ class NonReentrant:
         self._set(not self._depth)
 
     def find_in(self, model: torch.nn.Module) -> None:
-        for options in map(checkpoint_options, model.modules() if self._depth else ()):
+        hooks = (hook for module in model.modules() for table in hook_tables(module) for hook in table.values())
+        is_hooked = self._depth and any(map(is_input_gradient_hook, hooks))  # else the kinds differ in what they train
+        for options in map(checkpoint_options, model.modules() if is_hooked else ()):
             if options.get("use_reentrant"):
                 self._found[id(options)], options["use_reentrant"] = options, False
 
