@@ -313,7 +313,7 @@ def play(seed, programs=PROGRAMS_A_SEED):
     remedies = make_remedies(known_remedies(), model, ours.optimizer)
     usable = {each.name for each in remedies if not (each.precision or each.unsupported_reason())} | ON_ANY_DEVICE
     names = {name for name in known_remedies() if chance.random() < 0.8} & usable - {"torch-compile"}
-    names |= {"torch-compile"} if seed % 6 == 0 else set()
+    names |= {"torch-compile"} if seed % (len(MODELS) + 1) == 0 else set()
     forward = RemediedForward(model, names, strict=True, optimizer=ours.optimizer)
     undo, acted, tolerance = install(model, forward), set(), getattr(model, "tolerance", (2e-3, 2e-5))
     for program in range(programs):
