@@ -5,7 +5,7 @@ import torch
 import transformers as T
 from optimizer.test_generate import BOTH_HALVES, KERNELS, TOKENS, assert_same, graphs, last_step, pair  # noqa: F401
 from quantized_checks import relative_error, round_as_a_gpu_does
-from small_models import DEVICE, decoder, padding_mask, randomized, tokens
+from small_models import DEVICE, decoder, padding_mask, randomized, remedied, tokens
 
 from ceiling_scout.kernels import quantize_weight
 from ceiling_scout.kernels.ops.gemv import launch
@@ -91,3 +91,16 @@ def test_quantized_layers_are_fused_too(name, monkeypatch):
         found, expected = (each.generate(ids, **LOGITS).logits[1] for each in (model, eager))
         assert relative_error(found[:, 3:], expected[:, 3:].double()) < 0.02
     assert launches(model) == [*(op.replace("matrix", "quantized_matrix") for op in LAYER), "matrix_vector"]
+
+
+class OnAHalf(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x.tanh().chunk(2, -1)[0])
+
+
+@torch.no_grad()
+def test_a_layer_that_reads_one_of_several_results():
+    model, x = OnAHalf(32, 32).to(DEVICE), torch.randn(1, 64, device=DEVICE)
+    forward, _ = remedied(model, ["matrix-vector"])
+    torch.testing.assert_close(model(x), forward.original(x))
+    assert forward.remedies[0].summary()

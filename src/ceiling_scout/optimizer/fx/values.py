@@ -52,7 +52,8 @@ def is_steady(node: Node) -> bool:
 
 def origin_of(node: Node) -> Node:
     """The node whose memory this one's result is a view of, or else itself."""
-    while node.all_input_nodes and fx.share_memory(fx.example(node.all_input_nodes[0]), fx.example(node)):
+    value = fx.example(node)  # a node on the way, such as a split, may give several tensors
+    while node.all_input_nodes and fx.share_memory(fx.example(node.all_input_nodes[0]), value):
         node = node.all_input_nodes[0]
     return node
 
