@@ -186,7 +186,7 @@ def any_size_pays(monkeypatch):
     monkeypatch.setattr(gemm_epilogue, "MIN_CONCATENATED", 1)
     round_as_a_gpu_does(monkeypatch)
     monkeypatch.setattr(catalog, "GATHER_SCATTER", replace(catalog.GATHER_SCATTER, min_values=1))
-    monkeypatch.setattr(launch, "tiling_for", lambda *_: "any")
+    monkeypatch.setattr(launch, "tiling_for", lambda *_, **__: "any")
     monkeypatch.setattr(launch, "tiling_for_operands", lambda *_: None)
 
 

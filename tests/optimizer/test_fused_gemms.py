@@ -17,7 +17,7 @@ def asked(monkeypatch):
     """The kernel is said to win wherever a remedy asks. These are the questions."""
     questions = []
 
-    def tiling_for(fusion, *shape):
+    def tiling_for(fusion, *shape, for_any_m):
         questions.append((fusion, shape[:3]))
         time.sleep(0.01)
         return "any"

@@ -1,4 +1,4 @@
-"""A bias's gradient, in the pass that takes the gradient through the layer's activation. Torch's sum is 3x as slow."""
+"""A bias's gradient, in the pass that takes the gradient through the layer's activation. Torch's sum is twice as slow."""
 
 from collections.abc import Sequence
 
@@ -8,8 +8,8 @@ from torch import Tensor
 from ceiling_scout.kernels.runtime.device import as_rows, can_launch, next_power_of_two, num_sms
 from ceiling_scout.kernels.runtime.library import define_op
 
-BLOCK_M, BLOCK_N, NUM_WARPS = 16, 128, 4
-PROGRAMS_PER_SM = 8
+BLOCK_M, BLOCK_N, NUM_WARPS = 64, 64, 4
+PROGRAMS_PER_SM = 4
 MAX_PARTS = 256
 
 

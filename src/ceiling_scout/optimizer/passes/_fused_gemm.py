@@ -26,6 +26,6 @@ class FusedGemmRemedy(Remedy):
         fusion = Epilogue(launch.DTYPES[result.dtype], activation, gated, save_preact=fx.example(end).requires_grad)
         *rows, n = map(size_hint, result.shape)
         k, start_s = size_hint(fx.example(layer.x).shape[-1]), time.monotonic()
-        tiling = launch.tiling_for(fusion, math.prod(rows), n, k, layer.bias is not None, result.device)
+        tiling = launch.tiling_for(fusion, math.prod(rows), n, k, layer.bias is not None, result.device, for_any_m=True)
         self.one_time_s += time.monotonic() - start_s
         return tiling is not None

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import warnings
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from ceiling_scout import catalog
 from ceiling_scout.cutlass import toolchain
 from ceiling_scout.cutlass.problems import MAX_DIM
 from ceiling_scout.kernels.common.linear_operands import aligned_rows
-from ceiling_scout.kernels.ops.gemm_epilogue.heuristic import Epilogue, Tiling, best_tiling
+from ceiling_scout.kernels.ops.gemm_epilogue.heuristic import TILINGS, Epilogue, Tiling, best_tiling
 from ceiling_scout.kernels.runtime.device import can_launch, is_hopper, is_tma_aligned, num_sms
 from ceiling_scout.utils.errors import ScoutError
 
@@ -45,11 +46,16 @@ def is_supported(x: Tensor, *others: Tensor | None) -> bool:
     return x.dtype in DTYPES and same_dtype and can_launch(x, *others)
 
 
-def tiling_for(epilogue: Epilogue, m: int, n: int, k: int, has_bias: bool, device: torch.device) -> Tiling | None:
-    """None where the library is to do the work. Builds the kernel if need be."""
+def tiling_for(
+    epilogue: Epilogue, m: int, n: int, k: int, has_bias: bool, device: torch.device, *, for_any_m: bool = False
+) -> Tiling | None:
+    """None where the library is to do the work. Builds the kernel if need be, and `for_any_m` the other tiling too."""
     if unsupported_reason(device) or not catalog.LINEAR_ACT.accepts(width=k, outputs=n) or max(m, n, k) > MAX_DIM:
         return None
     tiling = best_tiling(epilogue, m, n, k, num_sms(device), has_bias and library_fuses(epilogue))
+    if tiling and for_any_m:  # side by side, so that no later batch waits ten seconds for nvcc
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(functools.partial(entry_point, epilogue), TILINGS))
     return tiling if tiling and entry_point(epilogue, tiling) else None
 
 
