@@ -51,6 +51,7 @@ def find_plan(
     before_loading = RandomState()  # a loader that shuffles draws a seed
     stream = stream_of(step, batches)
     before_loading.restore()
+    stream.spares_cudnn = stream.is_uneven and not compiled
     with ExitStack() as held:
         held.enter_context(compiled.suspended())
         progress.begin("Running the step in a wider float type, to check results against")

@@ -1,4 +1,4 @@
-"""A bias's gradient, in the pass that takes the gradient through the layer's activation. Torch's sum is twice as slow."""
+"""A bias's gradient, in the pass that takes the gradient through the layer's activation."""
 
 from collections.abc import Sequence
 

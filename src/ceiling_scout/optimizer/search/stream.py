@@ -22,6 +22,7 @@ class Stream:
     to_check: list[Step]  # the first, and the one least like it in size
     is_uneven: bool  # most batches have shapes of their own
     short_steps: list[Step] | None = None  # if the steps generate text: the same, cut to a few tokens
+    spares_cudnn: bool = False  # in timing eager: its attention takes a second to plan for each new shape
 
 
 def stream_of(step: Callable[..., Any], batches: Iterable[Any] | None) -> Stream:

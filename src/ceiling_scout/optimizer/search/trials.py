@@ -6,8 +6,9 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ceiling_scout.compat.torch import tree_leaves
+from ceiling_scout.compat.torch import enabled_sdpa_backends, tree_leaves
 from ceiling_scout.hardware.memory import held_bytes, peak_bytes
 from ceiling_scout.hardware.timer import Timing, gpu_in_use, time_steps
 from ceiling_scout.optimizer.install import RemediedForward, running
@@ -97,11 +98,17 @@ class Trials:
     def run(self, forward: Runnable, around: Around = nullcontext) -> None:
         """One step on each batch."""
         self.snapshot.serve_signals()
-        with running(self.model, forward), around():
+        spares_cudnn = self.stream.spares_cudnn and not isinstance(forward, RemediedForward)
+        with running(self.model, forward), around(), _without_cudnn_attention() if spares_cudnn else nullcontext():
             for step in self.stream.steps:
                 for result in tree_leaves(step()):
                     if isinstance(result, LazyLogits):
                         result.detach()  # what a step returns is there to be read, and that takes time
+
+
+def _without_cudnn_attention() -> AbstractContextManager[object]:
+    others = [backend for backend in enabled_sdpa_backends() if backend != SDPBackend.CUDNN_ATTENTION]
+    return sdpa_kernel(others) if SDPBackend.MATH in others else nullcontext()
 
 
 def is_faster(one: Timing, other: Timing) -> bool:
