@@ -18,7 +18,7 @@ from small_models import DEVICE, VOCABULARY, decoder, padding_mask, randomized, 
 
 from ceiling_scout.optimizer import plan
 from ceiling_scout.optimizer.hf import decode_loop, decode_step, generate, other_batches, static_cache
-from ceiling_scout.optimizer.install import RemediedForward, plan_of
+from ceiling_scout.optimizer.install import RemediedForward, plan_of, running
 from ceiling_scout.optimizer.pipeline import known_remedies
 from ceiling_scout.optimizer.search import strategy
 from ceiling_scout.optimizer.search.generation import Shortener
@@ -49,8 +49,9 @@ def pair(model=None, names=("static-cache",), traces_prompts=False):
     forward, undo = remedied(model, names)
     if not traces_prompts:
         entry = forward.tracer._entry
-        forward.tracer._entry = lambda r: entry(r) if decode_step.DECODE_STEP.get() else r.part or forward.original
-        planned(model)._prefill._prompt._is_one_graph = planned(model)._prefill._encoder._is_one_graph = False
+        forward.tracer._entry = lambda r: entry(r) if decode_step.DECODE_STEP.get() else forward.original
+        planned(model)._prefill._prompt._is_one_graph = False
+        planned(model)._prefill.encode = lambda inputs: model.get_encoder()(**inputs)
     return model, eager, undo
 
 
@@ -463,12 +464,35 @@ def without_source_mask(decoder, **inputs):
     return type(decoder).forward(decoder, **inputs | {"encoder_attention_mask": None})
 
 
-def test_whisper_decodes_in_the_lean_loop_with_our_attention(lean_loops):
+def whisper():
     sizes = {"num_mel_bins": 8, "max_source_positions": 10, "begin_suppress_tokens": [1, 5], "suppress_tokens": [6]}
-    model = randomized(
-        T.WhisperForConditionalGeneration(T.WhisperConfig(**sizes, **BOTH_HALVES, **TOKENS)), torch.float32
-    )
-    model, eager, _ = pair(model, ["decode-attention", "static-cache"])
+    config = T.WhisperConfig(**sizes, **BOTH_HALVES, **TOKENS)
+    return randomized(T.WhisperForConditionalGeneration(config), torch.float32)
+
+
+def test_an_encoder_after_a_convolution_is_made_contiguous_once_and_traced_once_in_a_search():
+    model, features = whisper().eval(), torch.randn(2, 8, 20, device=DEVICE)
+    options = {"max_new_tokens": 7, "min_new_tokens": 7}
+    options |= {"decoder_input_ids": torch.tensor([[0, 2, 7], [2, 8, 9]], device=DEVICE)}
+    options |= {"decoder_attention_mask": options["decoder_input_ids"].sign()}
+
+    def generated():
+        return T.GenerationMixin.generate(model, features, **options)
+
+    expected, states, tracer, graphs = generated(), model.get_encoder()(features)[0], None, []
+    for _ in range(2):
+        forward = RemediedForward(model, ["fused-norm", "static-cache"], strict=True, tracer=tracer)
+        tracer, forward.remedies[-1].rewrite = forward.tracer, graphs.append
+        with running(model, forward), torch.no_grad():
+            assert torch.equal(generated(), expected)
+            torch.testing.assert_close(forward.remedies[-1].decoder.encode(input_features=features)[0], states)
+    assert len(tracer.graphs) == 4  # the encoder with each of two sets of arguments, the prompt and the step
+    assert graphs[0].code.count(".contiguous()") == 1 + 2 * 2 and " + " not in graphs[0].code.split("contiguous", 1)[1]
+    assert list(forward.remedies[-1].decoder.steps.values())[-1]._sampling[1]
+
+
+def test_whisper_decodes_in_the_lean_loop_with_our_attention(lean_loops):
+    model, eager, _ = pair(whisper(), ["decode-attention", "static-cache"])
     for batch in (3, 2):
         features = torch.randn(batch, 8, 20, device=DEVICE)
         found = assert_same_tokens(model, eager, input_features=features, max_new_tokens=7, min_new_tokens=7)
@@ -611,7 +635,7 @@ def test_the_encoder_follows_the_plan_with_one_trace_for_all_sources():
         mask = padding_mask(batch, length)
         assert_same_tokens(model, eager, tokens(batch, length), attention_mask=mask, max_new_tokens=5, min_new_tokens=5)
     graphs = plan_of(model).tracer.graphs
-    assert len(graphs) == 3 and "modules_encoder" in graphs[0].code
+    assert len(graphs) == 3 and "layers_modules_1" in graphs[0].code  # the decoder has one layer
 
 
 def test_a_graph_that_holds_for_one_batch_size_alone_is_not_run_on_another():

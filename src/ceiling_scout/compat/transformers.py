@@ -118,6 +118,11 @@ def next_model_kwargs(model: Any, outputs: Any, model_kwargs: dict[str, Any]) ->
     )
 
 
+def only_counts_positions(prepare: Any) -> bool:
+    """Whether this `prepare_inputs_for_generation` is the usual one, but for taking positions from the mask."""
+    return getattr(prepare, "__module__", "") == "transformers.models.whisper.modeling_whisper"
+
+
 def pad_token_of(generation_config: Any) -> Any:
     """A tensor, or None."""
     return generation_config._pad_token_tensor

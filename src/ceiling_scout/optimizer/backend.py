@@ -26,6 +26,7 @@ from ceiling_scout.optimizer.runtime.fallback import Fallback
 from ceiling_scout.optimizer.runtime.notices import Notices
 from ceiling_scout.optimizer.runtime.recompute import modes_restored_on_error
 from ceiling_scout.optimizer.runtime.weight_cache import DerivedInputs
+from ceiling_scout.utils.runtime import gc_disabled
 from ceiling_scout.utils.user_code import describe_failure
 
 PRINT_GRAPHS = "CEILING_SCOUT_PRINT_GRAPHS"
@@ -49,7 +50,7 @@ class Rewriter:
         key = traced, self.prepare
         self.runs += 1
         if (run := self.built.get(key)) is None:
-            with _BUILD_LOCK:
+            with _BUILD_LOCK, gc_disabled():
                 run = self.built[key] = self.built.get(key) or self._build_or_step_aside(traced, args)
         with modes_restored_on_error():
             return run(*args)

@@ -31,6 +31,7 @@ from ceiling_scout.optimizer.patterns.whole_calls import keeping_calls_whole
 from ceiling_scout.optimizer.remedy import Runnable
 from ceiling_scout.optimizer.runtime.cudagraph import DECODE_STEP
 from ceiling_scout.optimizer.runtime.stand_ins import REQUEST, NotOneGraph, Request, only_as_a_graph, with_others
+from ceiling_scout.utils.runtime import gc_disabled
 
 MAX_TRACES = 48  # of one function
 MAX_MISSES = 6  # calls in a row that each needed a new trace: something changes on every call
@@ -82,7 +83,8 @@ class Tracer:
         if function is self._forward and not is_whole:
             return self.compiled
         if key not in self._entries:
-            self._entries[key] = self._compile(only_as_a_graph(function) if is_whole else function, is_whole)
+            entry = only_as_a_graph(function) if is_whole else lambda **inputs: function(**inputs)  # not a module
+            self._entries[key] = self._compile(entry, is_whole)
         return self._entries[key]
 
     def _compile(self, function: Runnable, fullgraph: bool = False) -> Runnable:
@@ -109,6 +111,7 @@ class Tracer:
         with (
             symbolic_sizes([(each, range(each.ndim)) for each in tokens]),
             caching_fake_ops(not REQUEST.get()),  # without the cache, `generate` is traced a quarter sooner
+            gc_disabled(),  # a trace makes many objects, and little garbage
             suppressing_errors(not rewriter.strict),
             tracing_through_default_loss(),
             keeping_calls_whole(),

@@ -25,7 +25,7 @@ def views_if_laid_out_as(start: Node, value: Any) -> dict[Node, Any] | None:
         if not _only_reads(node, values):
             return None
         if fx.share_memory(fx.example(node), fx.example(start)):
-            values[node] = _evaluate(node, values, value.fake_mode)
+            values[node] = evaluate(node, values, value.fake_mode)
             if not fx.share_memory(values[node], value):
                 return None
             waiting.update(node.users)
@@ -43,7 +43,7 @@ def _only_reads(node: Node, views: dict[Node, Any]) -> bool:
     return bool(is_known) and no_side_effects_between(node, node.next)
 
 
-def _evaluate(node: Node, values: dict[Node, Any], mode: Any) -> Any:
+def evaluate(node: Node, values: dict[Node, Any], mode: Any) -> Any:
     args, kwargs = map_arg((node.args, node.kwargs), lambda other: values.get(other, fx.example(other)))
     try:
         with mode, mode.shape_env.suppress_guards() if mode.shape_env else nullcontext(), enable_python_dispatcher():

@@ -14,7 +14,14 @@ from torch import Tensor
 from transformers import generation
 from transformers.cache_utils import DynamicCache, EncoderDecoderCache
 
-from ceiling_scout.compat.transformers import KWARGS_UPDATE, is_users_cache, next_model_kwargs, pad_token_of, prefill
+from ceiling_scout.compat.transformers import (
+    KWARGS_UPDATE,
+    is_users_cache,
+    next_model_kwargs,
+    only_counts_positions,
+    pad_token_of,
+    prefill,
+)
 from ceiling_scout.kernels.runtime.device import can_launch
 from ceiling_scout.optimizer.hf.decode_step import CACHE, ENCODER_OUTPUTS, input_names
 from ceiling_scout.optimizer.hf.decoder import Decoder
@@ -142,7 +149,10 @@ class _NextInputs:
         methods = {name: getattr(getattr(self._model, name), "__func__", None) for name in _STEPS_OF_THE_LOOP}
         tensors = {name: value for name, value in self._inputs.items() if isinstance(value, Tensor)}
         return (
-            all(method is getattr(generation.GenerationMixin, name) for name, method in methods.items())
+            all(
+                method is getattr(generation.GenerationMixin, name) or only_counts_positions(method)
+                for name, method in methods.items()
+            )
             and set(tensors) <= set(self._names)
             and all(
                 (tensor.ndim == 2 or name == self._names.positions) and tensor.device == device

@@ -20,16 +20,19 @@ class Prefill:
     def __init__(self, model: Any, forward: Runnable) -> None:
         self._model, self._forward, self._names = model, forward, input_names(model)
         self._takes_mask = "attention_mask" in inspect.signature(type(model).forward).parameters
-        self._prompt, self._encoder = AnyBatch(forward), AnyBatch(forward, self._call_encoder)
+        self._prompt, self._encoders = AnyBatch(forward), dict[torch.nn.Module, AnyBatch]()
 
     @property
     def is_one_graph(self) -> bool:
         return self._prompt.is_one_graph
 
     def encode(self, inputs: dict[str, Any]) -> Any:
+        encoder = self._model.get_encoder()
         if not _is_one_batch(inputs):
-            return self._call_encoder(**inputs)
-        return self._encoder.on(inputs, _TEXT.__contains__)
+            return encoder(**inputs)
+        if encoder not in self._encoders:
+            self._encoders = {encoder: AnyBatch(self._forward, encoder)}
+        return self._encoders[encoder].on(inputs, _TEXT.__contains__)
 
     def __call__(self, inputs: dict[str, Any], is_cache_private: bool) -> Any:
         """For an empty cache. If only `generate` will see that, it needs no keys and values for the padding."""
@@ -59,9 +62,6 @@ class Prefill:
         if positions is not None and positions.ndim == 2:
             inputs = inputs | {"position_ids": positions.expand(shape)}
         return dict(sorted(inputs.items()))  # Dynamo guards their order
-
-    def _call_encoder(self, **inputs: Any) -> Any:
-        return self._model.get_encoder()(**inputs)
 
 
 def _is_media(value: Any) -> bool:

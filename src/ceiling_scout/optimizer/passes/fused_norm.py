@@ -15,6 +15,7 @@ from ceiling_scout.kernels.ops.norm.op import fused_norm, fused_norm_inplace
 from ceiling_scout.kernels.runtime.device import can_launch
 from ceiling_scout.optimizer.fx import nodes as fx
 from ceiling_scout.optimizer.fx.effects import can_keep_for_backward, is_dead_after
+from ceiling_scout.optimizer.fx.needless_copies import attend_to_heads_in_place, make_residuals_contiguous
 from ceiling_scout.optimizer.fx.ops import graph_op
 from ceiling_scout.optimizer.fx.replace import inserting_for
 from ceiling_scout.optimizer.passes._kernel_remedy import KernelRemedy
@@ -53,6 +54,8 @@ class FusedNorm(KernelRemedy):
 
     @fx.adds_no_guards
     def rewrite(self, graph: GraphModule) -> None:
+        make_residuals_contiguous(graph)
+        attend_to_heads_in_place(graph)
         for node in list(reversed(graph.graph.nodes)):  # of several norms of one sum, only the first can take it over
             if is_erased(node) or not (site := match_norm(node)):
                 continue

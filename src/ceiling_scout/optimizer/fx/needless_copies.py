@@ -1,0 +1,59 @@
+"""Copies that a model in inference makes only to change a layout, in every layer."""
+
+import torch.nn.functional as F
+from torch.fx import GraphModule, Node
+
+from ceiling_scout.optimizer.fx import nodes as fx
+from ceiling_scout.optimizer.fx.effects import no_side_effects_between
+from ceiling_scout.optimizer.fx.layout import evaluate, order_of_rows
+from ceiling_scout.optimizer.fx.replace import inserting_for
+
+_KEEPING_THE_LAYOUT = ("add", "dropout", "clamp")
+_NORMS = ("layer_norm", "rms_norm")  # their result is contiguous, whatever their input
+
+
+def make_residuals_contiguous(graph: GraphModule) -> None:
+    """A residual stream that starts from a convolution stays transposed, so each norm copies it. Copy it once."""
+    for start in list(graph.graph.nodes):
+        if fx.op_name(start) != "add" or not fx.is_float_tensor(start) or fx.example(start).is_contiguous():
+            continue
+        stream, norms = _stream_from(start)
+        if norms < 2 or any(fx.example(node).requires_grad for node in stream):
+            continue
+        with inserting_for(start, before=start.next):
+            dense = fx.call(graph, "contiguous", start)
+        start.replace_all_uses_with(dense, lambda user, dense=dense: user is not dense)  # type: ignore[misc]
+        for node in stream[1:]:
+            node.meta["example_value"] = evaluate(node, {}, fx.example(dense).fake_mode)
+
+
+def _stream_from(start: Node) -> tuple[list[Node], int]:
+    """The nodes that inherit its layout, and how many norms read them. No norms if anything else does."""
+    stream, waiting, norms = [start], set(start.users), 0
+    while waiting:
+        waiting.remove(node := min(waiting))
+        if fx.op_name(node) in _NORMS and node.args[:1] and node.args[0] in stream:
+            norms += 1
+        elif fx.op_name(node) in _KEEPING_THE_LAYOUT and fx.shape(node) == fx.shape(start):
+            stream.append(node)
+            waiting.update(node.users)
+        else:
+            return stream, 0
+    return stream, norms
+
+
+def attend_to_heads_in_place(graph: GraphModule) -> None:
+    """Attention takes heads in any order. Its result may follow theirs, so that must be made contiguous anyway."""
+    for attention in graph.graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention):
+        moved = fx.only_user(attention)
+        dense = fx.only_user(moved) if moved and fx.op_name(moved) == "transpose" else None
+        if not dense or fx.op_name(dense) not in ("contiguous", "reshape") or fx.example(attention).requires_grad:
+            continue
+        for copy in [each for each in attention.args[:3] if isinstance(each, Node)]:
+            if fx.op_name(copy) != "contiguous" or copy.kwargs or fx.only_user(copy) is not attention:
+                continue
+            heads = copy.all_input_nodes[0]
+            is_moved = order_of_rows(heads) and not fx.example(heads).is_contiguous()
+            if is_moved and no_side_effects_between(copy, attention):
+                copy.replace_all_uses_with(heads)
+                graph.graph.erase_node(copy)
