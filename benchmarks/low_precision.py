@@ -20,7 +20,7 @@ from ceiling_scout.utils.runtime import patch_attr
 
 SIXTEEN_BITS = [
     "no-needless-mask", "matrix-vector", "fused-norm", "merged-projections", "gated-act", "rotary", "decode-attention",
-    "static-cache",
+    "unpad", "cuda-graph", "static-cache",
 ]  # fmt: skip
 VARIANTS = {"bf16": [], "fp8": ["fp8"], "int4": ["int4"]}
 

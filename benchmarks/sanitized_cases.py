@@ -194,8 +194,9 @@ GROUPS = {
         *(("adam_update", adam, dtype) for dtype in (torch.bfloat16, torch.float32)),
         *(("gemv", gemv, *each) for each in ((1, 1001, False), (2, 777, True))),
         *(("skinny_gemm", gemv, *each) for each in ((3, 776, True), (37, 2056, False))),
-        ("decode_attention", decode_attention, 37, 80),
-        ("decode_attention", decode_attention, 301, 128),
+        ("short_attention", decode_attention, 37, 80),
+        ("join_splits", decode_attention, 301, 128),
+        ("decode_attention", decode_attention, 4099, 128),
         *(("sm90.attention_backward", attention, size, causal) for size in (64, 128) for causal in (False, True)),
     ],
     "products": [

@@ -7,7 +7,6 @@ from ceiling_scout.kernels.common.pdl_kernel import pdl_launch_dependents, pdl_w
 from ceiling_scout.kernels.ops.decode_attention.parts_kernel import (
     LOG2_E,
     LOWEST,
-    combine,
     load_block,
     load_heads,
     load_rotation,
@@ -18,12 +17,33 @@ from ceiling_scout.kernels.ops.decode_attention.parts_kernel import (
 
 
 @triton.jit
+def _combine(
+    Partials, Out, splits, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr, CHUNK: tl.constexpr
+):
+    """For splits x GROUP rows, in a fixed order: deterministic."""
+    BLOCK_G: tl.constexpr = triton.next_power_of_2(GROUP)
+    member, column = tl.arange(0, BLOCK_G)[None, :, None], tl.arange(0, BLOCK_D)[None, None, :]
+    top, total = tl.full((1, BLOCK_G, 1), LOWEST, tl.float32), tl.zeros((1, BLOCK_G, 1), tl.float32)
+    acc = tl.zeros((1, BLOCK_G, BLOCK_D), tl.float32)
+    for first in tl.range(0, splits, CHUNK, num_stages=1):
+        split = first + tl.arange(0, CHUNK)[:, None, None]
+        Rows, is_there = Partials + (split * GROUP + member) * (BLOCK_D + 16), (split < splits) & (member < GROUP)
+        partials = tl.load(Rows + column, is_there, 0, cache_modifier=".cg")
+        lse = tl.load(Rows + BLOCK_D, is_there, LOWEST, cache_modifier=".cg")
+        new_top = tl.maximum(top, tl.max(lse, 0, keep_dims=True))
+        weights, alpha = tl.exp2(lse - new_top), tl.exp2(top - new_top)
+        acc = acc * alpha + tl.sum(partials * weights, 0, keep_dims=True)
+        top, total = new_top, total * alpha + tl.sum(weights, 0, keep_dims=True)
+    tl.store(Out + member * HEAD_DIM + column, acc / total, (member < GROUP) & (column < HEAD_DIM))
+
+
+@triton.jit
 def decode_attention(
-    Q, Keys, Values, Mask, NewKey, NewValue, Position, Cos, Sin, QWeight, KeyWeight, Out, Partials, Counters,
+    Q, Keys, Values, Mask, NewKey, NewValue, Position, Cos, Sin, QWeight, KeyWeight, Partials,
     q_strides, key_strides, value_strides, new_key_strides, new_value_strides, mask_stride, angle_stride, length, scale,
     eps, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, HALF: tl.constexpr,
     KEY_STRIDE: tl.constexpr, VALUE_STRIDE: tl.constexpr, RMS: tl.constexpr, BLOCK_D: tl.constexpr,
-    BLOCK_N: tl.constexpr, BLOCK_GROUP: tl.constexpr, CHUNK: tl.constexpr, USE_PDL: tl.constexpr,
+    BLOCK_N: tl.constexpr, Out, Counters, BLOCK_GROUP: tl.constexpr, CHUNK: tl.constexpr, USE_PDL: tl.constexpr,
 ):  # fmt: skip
     """The last split to arrive combines them all."""
     pair, split = tl.program_id(0).to(tl.int64), tl.program_id(1)
@@ -86,5 +106,5 @@ def decode_attention(
             tl.store(Rows + BLOCK_D, row_max + tl.log2(row_sum), member < GROUP)
             tl.debug_barrier()  # one thread arrives for all
             if tl.atomic_add(Counters + pair, 1, sem="acq_rel") == splits - 1:
-                combine(Partials, Out, splits, GROUP, HEAD_DIM, BLOCK_D, CHUNK)
+                _combine(Partials, Out, splits, GROUP, HEAD_DIM, BLOCK_D, CHUNK)
                 tl.store(Counters + pair, 0)

@@ -15,7 +15,8 @@ from ceiling_scout.kernels.runtime.library import define_op, needs_grad
 MAX_HEAD_BYTES = 512
 MAX_GROUP = 64
 MAX_SPLITS = 64
-_MAX_SHORT_HEADS = 64  # of all rows
+_MAX_SHORT_SPLITS = 8
+_MAX_SHORT_HEADS = 48  # of all rows
 _MAX_SHORT_BYTES = 2**24  # of keys, if each query head had its own
 
 
@@ -64,15 +65,18 @@ class Config(NamedTuple):
     num_stages: int
     splits: int  # at most: a row with few keys uses fewer
     is_short: bool = False
-    joins: bool = False
 
 
-def _config(batch: int, heads: int, kv_heads: int, length: int, head_bytes: int, device: torch.device) -> Config:
-    blocks, sms = -(-length // 64), num_sms(device)
+def _config(batch: int, heads: int, kv_heads: int, length: int, block_d: int, q: Tensor) -> Config:
+    """Only the splits follow the batch and the length within one kernel, so that a new size compiles nothing."""
+    sms, head_bytes = num_sms(q.device), block_d * q.element_size()
     if batch * heads <= _MAX_SHORT_HEADS and batch * heads * length * head_bytes <= _MAX_SHORT_BYTES:
-        return Config(64, 8 if head_bytes > 128 else 4, 1, max(1, min(blocks, 2 * sms // (batch * heads), 8)), True)
-    splits = max(1, min(blocks, 3 * sms // (batch * kv_heads), MAX_SPLITS))
-    return Config(64, 4, 3 if head_bytes <= 256 else 1, splits)
+        # With no more threads than a head has values, Triton would move the keys to the query's layout.
+        block_n, num_warps = 128 if head_bytes == 256 == 2 * block_d else 64, max(4, block_d // 16)
+        splits = min(-(-length // block_n), (2 if num_warps == 4 else 1) * sms // (batch * heads), _MAX_SHORT_SPLITS)
+        return Config(block_n, num_warps, 1, max(1, splits), True)
+    splits = min(-(-length // 64), 3 * sms // (batch * kv_heads), MAX_SPLITS)
+    return Config(64, 4, 3 if head_bytes <= 256 else 1, max(1, splits))
 
 
 def _launch(
@@ -85,7 +89,7 @@ def _launch(
 
     (batch, kv_heads, length, head_dim), heads = keys.shape, q.shape[1]
     group, block_d = heads // kv_heads, max(16, next_power_of_two(head_dim))
-    config = _config(batch, heads, kv_heads, length, block_d * q.element_size(), q.device)
+    config = _config(batch, heads, kv_heads, length, block_d, q)
     splits, result = config.splits + (config.is_short and position is not None), _allocate(q)
     partials = q.new_empty(batch * heads * splits * (block_d + 16), dtype=torch.float32)
     vectors = [None if each is None else each.contiguous() for each in (cos, sin, q_weight, key_weight)]
@@ -96,23 +100,23 @@ def _launch(
     width = 0 if cos is None else cos.shape[-1]
     strides = [(0, 0) if each is None else each.stride()[:2] for each in (q, keys, values, new_key, new_value)]
     arguments = (
-        q, keys, values, mask, new_key, new_value, position, *vectors, result, partials, counters_on(q.device),
-        *strides, 0 if mask is None else mask.stride(0), width if cos is not None and cos.numel() > width else 0,
+        q, keys, values, mask, new_key, new_value, position, *vectors, partials, *strides,
+        0 if mask is None else mask.stride(0), width if cos is not None and cos.numel() > width else 0,
         length, scale, eps or 0.0, kv_heads, group, head_dim, width // 2, keys.stride(2), values.stride(2),
         eps is not None, block_d, config.block_n,
     )  # fmt: skip
     pdl = pdl_options(supports_pdl(q.device))
     options = {"num_warps": config.num_warps, "num_stages": config.num_stages, **pdl}
     if config.is_short:
-        most = max(9, splits)
-        short_kernel.short_attention[batch * heads, splits](*arguments, int(is_settled), most, config.joins, **options)
-        if not config.joins:
-            short_kernel.join_splits[(batch * heads,)](partials, result, splits, head_dim, block_d, most, **pdl)
+        short_kernel.short_attention[batch * heads, splits](*arguments, int(is_settled), **options)
+        short_kernel.join_splits[(batch * heads,)](
+            partials, result, splits, head_dim, block_d, _MAX_SHORT_SPLITS + 1, **pdl
+        )
     else:
         block_group = next_power_of_two(group)
         chunk = max(1, min(16, 4096 // (block_group * block_d)))
         kernel.decode_attention[batch * kv_heads, splits](
-            *arguments, max(block_group, 256 // block_d), chunk, **options
+            *arguments, result, counters_on(q.device), max(block_group, 256 // block_d), chunk, **options
         )
     return result
 

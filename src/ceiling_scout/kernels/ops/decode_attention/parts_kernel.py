@@ -1,4 +1,4 @@
-"""What both kernels for decode attention share: a row's range of keys, the heads' norm and RoPE, and joining splits.
+"""What both kernels for decode attention share: a row's range of keys, and the heads' norm and RoPE.
 
 A split leaves its result in a row of Partials, followed by its logsumexp in base 2.
 """
@@ -81,24 +81,3 @@ def rotated(heads, rotation, eps, HEAD_DIM: tl.constexpr, HALF: tl.constexpr, RM
         rstd = 1 / tl.sqrt(tl.sum(x * x, 1, keep_dims=True) / HEAD_DIM + eps) if RMS else 1.0
         result = ((x * rotation[0] + heads[1].to(tl.float32) * rotation[1]) * rstd).to(heads[0].dtype)
     return result
-
-
-@triton.jit
-def combine(
-    Partials, Out, splits, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr, CHUNK: tl.constexpr
-):
-    """For splits x GROUP rows, in a fixed order: deterministic."""
-    BLOCK_G: tl.constexpr = triton.next_power_of_2(GROUP)
-    member, column = tl.arange(0, BLOCK_G)[None, :, None], tl.arange(0, BLOCK_D)[None, None, :]
-    top, total = tl.full((1, BLOCK_G, 1), LOWEST, tl.float32), tl.zeros((1, BLOCK_G, 1), tl.float32)
-    acc = tl.zeros((1, BLOCK_G, BLOCK_D), tl.float32)
-    for first in tl.range(0, splits, CHUNK, num_stages=1):
-        split = first + tl.arange(0, CHUNK)[:, None, None]
-        Rows, is_there = Partials + (split * GROUP + member) * (BLOCK_D + 16), (split < splits) & (member < GROUP)
-        partials = tl.load(Rows + column, is_there, 0, cache_modifier=".cg")
-        lse = tl.load(Rows + BLOCK_D, is_there, LOWEST, cache_modifier=".cg")
-        new_top = tl.maximum(top, tl.max(lse, 0, keep_dims=True))
-        weights, alpha = tl.exp2(lse - new_top), tl.exp2(top - new_top)
-        acc = acc * alpha + tl.sum(partials * weights, 0, keep_dims=True)
-        top, total = new_top, total * alpha + tl.sum(weights, 0, keep_dims=True)
-    tl.store(Out + member * HEAD_DIM + column, acc / total, (member < GROUP) & (column < HEAD_DIM))

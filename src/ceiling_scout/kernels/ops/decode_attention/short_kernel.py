@@ -48,29 +48,13 @@ def _weighted(block, scores, top):
     return tl.sum(weights * block[1].to(tl.float32), 0, keep_dims=True), tl.sum(weights, 0, keep_dims=True)
 
 
-@triton.jit
-def _join(Partials, Out, splits, HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr, MAX_SPLITS: tl.constexpr):
-    """Each thread sums its own columns, so none waits for another."""
-    column, parts, top = tl.arange(0, BLOCK_D), (), LOWEST
-    for split in tl.static_range(MAX_SPLITS):
-        Row = Partials + split * (BLOCK_D + 16)
-        lse = tl.load(Row + BLOCK_D, split < splits, LOWEST, cache_modifier=".cg")
-        parts += ((tl.load(Row + column, split < splits, 0, cache_modifier=".cg"), lse),)
-        top = tl.maximum(top, lse)
-    acc, total = 0.0, 0.0
-    for split in tl.static_range(MAX_SPLITS):
-        weight = tl.exp2(parts[split][1] - top)
-        acc, total = acc + weight * parts[split][0], total + weight
-    tl.store(Out + column, acc / total, column < HEAD_DIM)
-
-
 @triton.jit(do_not_specialize=["is_settled"])
 def short_attention(
-    Q, Keys, Values, Mask, NewKey, NewValue, Position, Cos, Sin, QWeight, KeyWeight, Out, Partials, Counters,
+    Q, Keys, Values, Mask, NewKey, NewValue, Position, Cos, Sin, QWeight, KeyWeight, Partials,
     q_strides, key_strides, value_strides, new_key_strides, new_value_strides, mask_stride, angle_stride, length, scale,
     eps, KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_DIM: tl.constexpr, HALF: tl.constexpr,
     KEY_STRIDE: tl.constexpr, VALUE_STRIDE: tl.constexpr, RMS: tl.constexpr, BLOCK_D: tl.constexpr,
-    BLOCK_N: tl.constexpr, is_settled, MAX_SPLITS: tl.constexpr, JOINS: tl.constexpr, USE_PDL: tl.constexpr,
+    BLOCK_N: tl.constexpr, is_settled, USE_PDL: tl.constexpr,
 ):  # fmt: skip
     row, split, splits = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
     batch, head = row // (KV_HEADS * GROUP), row % (KV_HEADS * GROUP)
@@ -79,8 +63,7 @@ def short_attention(
         start_of(Values, value_strides, batch, head // GROUP),
     )
     Q, column = start_of(Q, q_strides, batch, head), tl.arange(0, BLOCK_D)[None, :]
-    Partials += row * splits * (BLOCK_D + 16)
-    Row = Partials + split * (BLOCK_D + 16)
+    Row = Partials + (row * splits + split) * (BLOCK_D + 16)
     if Mask is not None:
         Mask += batch * mask_stride
     if Cos is not None:
@@ -129,11 +112,6 @@ def short_attention(
         tl.store(Values + position * VALUE_STRIDE + column, value, is_written)
         tl.store(Row + column, tl.where(is_seen, value, 0))
         tl.store(Row + BLOCK_D, tl.where(is_seen, score * (scale * LOG2_E), LOWEST))
-    if JOINS:
-        tl.debug_barrier()  # one thread arrives for all
-        if tl.atomic_add(Counters + row, 1, sem="acq_rel") == splits - 1:
-            _join(Partials, Out + row * HEAD_DIM, splits, HEAD_DIM, BLOCK_D, MAX_SPLITS)
-            tl.store(Counters + row, 0)
 
 
 @triton.jit(do_not_specialize=["splits"])
@@ -146,7 +124,17 @@ def join_splits(
     MAX_SPLITS: tl.constexpr,
     USE_PDL: tl.constexpr,
 ):
-    row = tl.program_id(0)
+    """A dependent launch takes less time than counting arrivals. Each thread sums its own columns."""
+    row, column, parts, top = tl.program_id(0), tl.arange(0, BLOCK_D), (), LOWEST
     pdl_launch_dependents(USE_PDL)
     pdl_wait(USE_PDL)
-    _join(Partials + row * splits * (BLOCK_D + 16), Out + row * HEAD_DIM, splits, HEAD_DIM, BLOCK_D, MAX_SPLITS)
+    for split in tl.static_range(MAX_SPLITS):
+        Row = Partials + (row * splits + split) * (BLOCK_D + 16)
+        lse = tl.load(Row + BLOCK_D, split < splits, LOWEST, cache_modifier=".cg")
+        parts += ((tl.load(Row + column, split < splits, 0, cache_modifier=".cg"), lse),)
+        top = tl.maximum(top, lse)
+    acc, total = 0.0, 0.0
+    for split in tl.static_range(MAX_SPLITS):
+        weight = tl.exp2(parts[split][1] - top)
+        acc, total = acc + weight * parts[split][0], total + weight
+    tl.store(Out + row * HEAD_DIM + column, acc / total, column < HEAD_DIM)

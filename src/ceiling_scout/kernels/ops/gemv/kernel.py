@@ -102,12 +102,11 @@ def _products(block, x, BITS: tl.constexpr):
     return sums
 
 
-@triton.jit(do_not_specialize=["is_settled", "late"])
+@triton.jit(do_not_specialize=["is_settled"])
 def gemv(
     X, Weights, Scales, Factor, Biases, Ys, sizes, NormWeight, NormBias, Residual, eps, is_settled,
     K: tl.constexpr, BITS: tl.constexpr, NORM: tl.constexpr, BIASED: tl.constexpr, ACTIVATION: tl.constexpr,
-    GATED: tl.constexpr, BLOCK_N: tl.constexpr, THREADS: tl.constexpr, AHEAD: tl.constexpr, late,
-    USE_PDL: tl.constexpr,
+    GATED: tl.constexpr, BLOCK_N: tl.constexpr, THREADS: tl.constexpr, AHEAD: tl.constexpr, USE_PDL: tl.constexpr,
 ):  # fmt: skip
     """The grid is tiles x rows of X. Quantized weights are stacked, so all of `Weights` are one."""
     RUN: tl.constexpr = 128 // BITS
@@ -117,8 +116,7 @@ def gemv(
     own, partner = before + first if BITS < 16 else first, size + first if BITS < 16 else first
     if is_settled == 0:
         pdl_wait(USE_PDL)
-    if late == 0:
-        pdl_launch_dependents(USE_PDL)
+    pdl_launch_dependents(USE_PDL)
     blocks, ups = (), ()
     for step in tl.static_range(AHEAD):
         blocks += (_load_block(W, Scales, own, size, step, K, BITS, BLOCK_N, THREADS),)
@@ -127,7 +125,6 @@ def gemv(
     factor = tl.load(Factor) * 2.0**-44 if BITS == 4 else 1.0
     prefetch_vectors(NormWeight, NormBias, Biases, sizes, K, BIASED, USE_PDL)
     pdl_wait(USE_PDL)
-    pdl_launch_dependents(USE_PDL)
 
     X += row * K
     n = first + tl.arange(0, BLOCK_N)

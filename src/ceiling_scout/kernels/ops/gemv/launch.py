@@ -59,10 +59,9 @@ class GemvConfig(NamedTuple):
     block_n: int  # rows of each weight, in a program
     ahead: int  # blocks in flight
     num_warps: int
-    late: int = 0
 
 
-def gemv_config(outputs: int, width: int, bits: int, gated: bool) -> GemvConfig:
+def gemv_config(width: int, bits: int, gated: bool) -> GemvConfig:
     """A thread reads 16 bytes of each row in a block, and holds about 256 bytes. Many unrolled blocks would spill."""
     run = 128 // bits
     threads = next_power_of_two(width) // run  # that one block would take
@@ -76,11 +75,11 @@ def gemv(x: Tensor, norm: Norm, layers: Layers, results: Sequence[Tensor], is_se
     from ceiling_scout.kernels.ops.gemv import kernel
 
     (rows, width), sizes = x.shape, layers.sizes
-    config = gemv_config(sum(sizes), width, layers.bits, layers.gated)
+    config = gemv_config(width, layers.bits, layers.gated)
     kernel.gemv[sum(-(-size // config.block_n) for size in sizes[: len(results)]), rows](
         x, *layers.operands(torch.int32), layers.biases_or(x), tuple(results), sizes, norm.weight, norm.bias,
         layers.residual, norm.eps, int(is_settled), width, layers.bits, norm.kind, layers.biased, layers.activation,
-        layers.gated, config.block_n, 32 * config.num_warps, config.ahead, config.late, num_warps=config.num_warps,
+        layers.gated, config.block_n, 32 * config.num_warps, config.ahead, num_warps=config.num_warps,
         **pdl_options(supports_pdl(x.device)),
     )  # fmt: skip
 
@@ -91,7 +90,7 @@ class SkinnyConfig(NamedTuple):
     block_k: int
     num_stages: int
     splits: int
-    lines: int = 0
+    lines: int  # of each row, prefetched
 
 
 def skinny_config(rows: int, outputs: int, width: int, bits: int, device: torch.device) -> SkinnyConfig:
@@ -100,10 +99,11 @@ def skinny_config(rows: int, outputs: int, width: int, bits: int, device: torch.
     tiles, steps, sms = -(-outputs // 64), -(-width // block_k), num_sms(device)
     splits = max(1, sms // tiles)
     if bits < 16:  # a step is so few bytes that more programs must be in flight
-        splits = max(1, min((2 if block_m == 64 else 4) * sms // tiles, steps // 4))
+        splits = max(1, min((2 if block_m == 64 else bits) * sms // tiles, steps // 4))
     elif tiles <= sms and (steps >= 16 * splits if block_m == 64 else splits > 1 and steps > 16 * splits):
         splits *= 2
-    return SkinnyConfig(block_m, 64, block_k, 3 if block_m == 64 else 4, min(splits, steps, _MAX_SPLITS))
+    num_stages = (4 if block_m == 64 else 6) if bits == 4 else 3 if block_m == 64 else 4
+    return SkinnyConfig(block_m, 64, block_k, num_stages, min(splits, steps, _MAX_SPLITS), 8 * (bits == 16 < block_m))
 
 
 def skinny_gemm(x: Tensor, layers: Layers, results: Sequence[Tensor]) -> None:

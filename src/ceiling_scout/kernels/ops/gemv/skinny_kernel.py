@@ -45,12 +45,9 @@ def skinny_gemm(
         Rows = W + (stacked - before) * width
     Rows = Rows[:, None]
     prefetch_vectors(None, None, Biases, sizes, width, BIASED, USE_PDL)
-    if LINES > 0 and BITS == 16:
+    if LINES > 0:
         ahead = tl.minimum(start * BLOCK_K + tl.arange(0, LINES)[None, :] * 64, tl.minimum(end * BLOCK_K, width) - 1)
         prefetch_then_wait(Rows + ahead, USE_PDL)
-    elif LINES > 0:
-        ahead = tl.minimum(start + tl.arange(0, LINES)[None, :], end - 1)
-        prefetch_then_wait(Rows + ahead * (1024 if BITS == 4 else 128), USE_PDL)
     else:
         pdl_launch_dependents(USE_PDL)
         pdl_wait(USE_PDL)
