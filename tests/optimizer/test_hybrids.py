@@ -146,3 +146,12 @@ def test_a_compiler_on_top_in_training_under_autocast_and_in_decoding(name, monk
             loss = each.train()(ids, labels=ids, use_cache=False).loss
         grads.append(torch.cat([grad.flatten() for grad in torch.autograd.grad(loss, list(each.parameters()))]))
     assert (grads[0] - grads[1]).norm() < 0.02 * grads[1].norm() and all(each.summary() for each in forward.remedies)
+
+
+@pytest.mark.filterwarnings("error:Ceiling Scout")
+def test_a_step_with_all_the_decoding_kernels(graphs):
+    eager = copy.deepcopy(model := hybrid("qwen3_5"))
+    others = ["matrix-vector", "fused-norm", "gated-act", "rotary", "decode-attention", "batched-weights"]
+    forward, _ = remedied(model, [*REMEDIES, *others, "static-cache"])
+    assert_generates_alike(model, eager, 2, 4, return_dict_in_generate=True, output_logits=True)
+    assert all(remedy.summary() for remedy in forward.remedies)

@@ -9,8 +9,8 @@ from ceiling_scout.analysis.op_stats import Row
 from ceiling_scout.analysis.rule import Claim, Rule
 from ceiling_scout.utils.text import duration
 
-# Our kernels' time, as that of so many passes over the scan's output in 16 bits.
-FORWARD_PASSES, BACKWARD_PASSES = 12, 40
+# Our kernels' time, as that of so many passes over the scan's output in 16 bits. Measured on an H200.
+FORWARD_PASSES, BACKWARD_PASSES = 13, 66
 
 _FIX = "plan = ceiling_scout.optimize(model, step)  # or install fla for the delta rule, mamba-ssm for Mamba-2"
 

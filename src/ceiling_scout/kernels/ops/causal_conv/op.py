@@ -11,8 +11,8 @@ from ceiling_scout.kernels.common.pdl import pdl_options, supports_pdl
 from ceiling_scout.kernels.runtime.device import can_launch
 from ceiling_scout.kernels.runtime.library import define_op, needs_grad, refuse_second_derivative
 
-_FORWARD_TILE = {"BLOCK_L": 16, "BLOCK_C": 512}
-_BACKWARD_TILE = {"BLOCK_L": 32, "BLOCK_C": 256}
+_FORWARD_TILE = {"BLOCK_L": 32, "BLOCK_C": 256}
+_BACKWARD_TILE = {"BLOCK_L": 16, "BLOCK_C": 256}
 _STEP_CHANNELS = 128  # one for each thread
 
 
