@@ -17,7 +17,7 @@ from pathlib import Path
 STARTED_S = time.monotonic()
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
 SCRIPTS = {  # the file, its model, and its steps
-    "encode": ("encode.py", "bert", 16),
+    "encode": ("encode.py", "bert", 32),
     "Trainer": ("classify.py", "bert", 200),
     "TRL": ("trl_lora.py", "llama", 120),
     "Lightning": ("lightning_lm.py", "gpt2", 200),

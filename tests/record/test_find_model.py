@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections import UserDict
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -204,3 +205,17 @@ def test_sorted_texts_are_searched_at_shorter_lengths_too(no_optimizers, found, 
     for length in lengths:
         model(dict.fromkeys(("input_ids", "attention_mask"), torch.ones(2, length, dtype=torch.long)))
     assert [found[0].step(call).shape[1] for call in found[0].calls] == searched
+
+
+def test_only_the_items_of_a_tokenizers_batch_are_copied(no_optimizers, found):
+    class Pooled(nn.Linear):
+        def forward(self, batch):
+            return super().forward(batch.pop("x"))
+
+    model, x = Pooled(4, 4), torch.ones(4)
+    for _ in range(3):
+        batch = UserDict(x=x)
+        batch.texts = threading.Lock()  # it would raise if it were copied
+        expected = model(batch)
+    x.zero_()
+    assert all(torch.equal(found[0].step(found[0].calls[0]), expected) for _ in range(2))

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 import threading
+from collections import UserDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -139,13 +140,24 @@ def _autocast_devices() -> list[str]:
 
 
 def _kept(value: Any) -> Any:
+    if isinstance(value, UserDict):
+        return _with_items(value, _kept)
     return value.detach().clone().requires_grad_(value.requires_grad) if isinstance(value, Tensor) else _unspent(value)
+
+
+def _with_items(batch: UserDict[Any, Any], change: Callable[[Any], Any]) -> UserDict[Any, Any]:
+    """A tokenizer's batch also holds each token's text, which takes longer to copy than a model takes to run."""
+    batch = copy.copy(batch)
+    batch.data = tree_map(change, batch.data)
+    return batch
 
 
 def _unspent(value: Any) -> Any:
     """A call can change an object that it is given, as it does a cache."""
     if isinstance(value, Tensor | torch.nn.Module):
         return value
+    if isinstance(value, UserDict):
+        return _with_items(value, _unspent)
     with _CopiesDetach():
         return copy.deepcopy(value)
 
