@@ -102,7 +102,7 @@ def applying(plan, without):
 
 
 def row_of(case, contest, floor_us):
-    peer, plan = min(PEERS, key=contest.speedup), contest.plan
+    peer, plan = min(PEERS.keys() & contest.pairs, key=contest.speedup), contest.plan
     ours = contest.pairs[peer][0]
     times = {name: round(theirs.median_us, 1) for name, (_, theirs) in contest.pairs.items()}
     return {
@@ -127,12 +127,13 @@ def row_of(case, contest, floor_us):
     }
 
 
-def measure(case, build, budget_s, breakdown):
+def measure(case, build, budget_s, breakdown, left_out):
     """Yields the row once the peers are timed, and again after each variant."""
     torch._dynamo.reset()
     contest = Contest(build, budget_s)
     for name, prepare in (PEERS | EXPERTS).items():
-        contest.meet(name, prepare)
+        if name not in left_out:
+            contest.meet(name, prepare)
     floor_us = cs.scout(build()[1], skip=1, steps=1, quiet=True).totals.step_fused_floor_us
     yield row_of(case, contest, floor_us)
     for name, without in VARIANTS.items() if breakdown else ():
@@ -153,10 +154,12 @@ def main():
     parser.add_argument("cases", nargs="+", choices=files)
     parser.add_argument("--budget", type=float, default=180, help="seconds for the search")
     parser.add_argument("--breakdown", action="store_true", help="also apply the plan again, whole and in part")
+    rivals = [name for name in PEERS | EXPERTS if name != "eager"]
+    parser.add_argument("--without", nargs="+", default=[], choices=rivals, help="their cells stay empty")
     options = parser.parse_args()
     torch._dynamo.config.recompile_limit = 64  # the peers share their functions, and so this limit
     for case in options.cases:
-        for row in measure(case, CASES[files[case]][case], options.budget, options.breakdown):
+        for row in measure(case, CASES[files[case]][case], options.budget, options.breakdown, options.without):
             keep(files[case], row)
         print(row, flush=True)
 
