@@ -1,4 +1,3 @@
-import re
 from functools import partial
 
 import pytest
@@ -103,8 +102,7 @@ def test_the_mlp_keeps_no_product():
 
 def test_compiles_for_hopper():
     kernels = compiled_for_hopper("""
-from ceiling_scout.kernels.ops.lora import launch, op
-launch.supports_pdl = lambda device: True
+from ceiling_scout.kernels.ops.lora import op
 torch.addmm = lambda *_, **__: None  # only our own kernels matter here
 x, weights = torch.ones(70, 256, dtype=torch.bfloat16, requires_grad=True), [torch.ones(256, 256)] * 3
 downs, ups = ([torch.ones(shape, requires_grad=True)] * 3 for shape in ((16, 256), (256, 16)))
@@ -112,8 +110,6 @@ op.adapted_mlp(x, weights, [None] * 3, downs, ups, [2] * 3, op.Dropout(), "silu"
 """)
     assert all(kernel["spilled_bytes"] < 64 and kernel["shared_bytes"] <= 2**17 for kernel in kernels)
     assert all("ld.global.b16" not in kernel["ptx"] for kernel in kernels)
-    for ptx in (kernel["ptx"] for kernel in kernels):
-        assert not re.search(r"ld\.global|cp\.async", ptx[: ptx.index("griddepcontrol.wait")])
 
 
 @pytest.mark.gpu

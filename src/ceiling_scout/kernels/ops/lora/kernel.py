@@ -9,15 +9,7 @@ import triton
 import triton.language as tl
 
 from ceiling_scout.kernels.common.activations_kernel import activate, activate_grad
-from ceiling_scout.kernels.common.pdl_kernel import pdl_launch_dependents, pdl_wait
 from ceiling_scout.kernels.ops.attention.dropout import random_words, rng_stream
-
-
-@triton.jit
-def _follow(USE_PDL: tl.constexpr):
-    """These kernels take a few microseconds each, so each is launched while the one before it runs."""
-    pdl_wait(USE_PDL)
-    pdl_launch_dependents(USE_PDL)
 
 
 @triton.jit
@@ -62,13 +54,11 @@ def _down_block(Downs, column, width, Like, RANK: tl.constexpr, BLOCK_R: tl.cons
 def down_products(
     X, Downs, Seed, GradNarrow, GradX, Parts, streams, threshold, rows, width,
     RANK: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, STAGES: tl.constexpr,
-    USE_PDL: tl.constexpr,
 ):  # fmt: skip
     """Parts of dropout(X) @ Down.T. Given that one's gradient: parts of Down's, and perhaps X's.
 
     Layer i takes the random stream `streams + i`.
     """
-    _follow(USE_PDL)
     LAYERS: tl.constexpr = len(Downs)
     left, rank = tl.program_id(0) * BLOCK_N, tl.arange(0, BLOCK_R)
     column, owner = left + tl.arange(0, BLOCK_N), rank // RANK
@@ -121,10 +111,8 @@ def _pick(values, layer):
 def up_products(
     Wides, Ups, Biases, Narrow, NarrowParts, UpParts, widths, scales, rows,
     RANK: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, STAGES: tl.constexpr,
-    USE_PDL: tl.constexpr,
 ):  # fmt: skip
     """Wide = Narrow @ Up.T * scale + Bias, for each layer. With parts to fill, Wide holds that one's gradient."""
-    _follow(USE_PDL)
     block, layer = tl.program_id(0), 0
     for before in tl.static_range(len(Wides) - 1):
         blocks = tl.cdiv(widths[before], BLOCK_N)
@@ -160,14 +148,13 @@ def gated_products(
     Factors, Ups, Narrow, Down, Seed, Hidden, GradNarrow, Grads, NarrowParts, UpParts, DownParts, scales, stream,
     threshold, rows, width,
     ACTIVATION: tl.constexpr, RANK: tl.constexpr, BLOCK_R: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
-    STAGES: tl.constexpr, USE_PDL: tl.constexpr,
+    STAGES: tl.constexpr,
 ):  # fmt: skip
     """The middle of a gated MLP. The two Factors lack their adapters' updates, which are added here.
 
     Forward: Hidden = activation(gate) * value, and parts of dropout(Hidden) @ Down.T. Given the gradient of that,
     Hidden holds the rest of its own. Then come the Grads of the factors, and parts of those of Narrow, Ups and Down.
     """
-    _follow(USE_PDL)
     left, rank = tl.program_id(0) * BLOCK_N, tl.arange(0, BLOCK_R)
     column, layer_size = left + tl.arange(0, BLOCK_N), rows.to(tl.int64) * RANK
     gate_up = _up_block(Ups[0], scales[0], left, width, Hidden, RANK, BLOCK_R, BLOCK_N)
@@ -234,15 +221,13 @@ def _sum_block(Parts, Sum, shape, block, BLOCK_P: tl.constexpr, BLOCK: tl.conste
 
 @triton.jit
 def sum_parts(
-    Parts, Sums, shapes, NARROW_P: tl.constexpr, NARROW: tl.constexpr, WIDE_P: tl.constexpr, WIDE: tl.constexpr,
-    USE_PDL: tl.constexpr,
-):  # fmt: skip
+    Parts, Sums, shapes, NARROW_P: tl.constexpr, NARROW: tl.constexpr, WIDE_P: tl.constexpr, WIDE: tl.constexpr
+):
     """For several tensors. Narrow ones have many parts, in 16 bits, and so another tile than the others.
 
     A shape holds the number of parts and an eighth of a part's size, both times 16. So scaled, all are alike to Triton,
     which would else compile again for each mix of their divisors.
     """
-    _follow(USE_PDL)
     block = tl.program_id(0)
     for which in tl.static_range(len(Parts)):
         if Parts[which].dtype.element_ty == tl.float32:

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ceiling_scout.kernels.common.pdl import pdl_options, supports_pdl
 from ceiling_scout.kernels.runtime.device import next_power_of_two, num_sms
 
 
@@ -25,10 +24,10 @@ CONFIGS = {
     "down backward": Config(64, 128, 8, 3, 1),
     "up": Config(64, 128, 4, 2, 4),
     "up backward": Config(64, 128, 4, 3, 2),
-    "gated": Config(64, 128, 4, 3, 2),
+    "gated": Config(32, 64, 2, 3, 6),
     "gated backward": Config(32, 64, 2, 3, 4),
 }
-MAX_NARROW_PARTS, NARROW_TILE = 64, 8192  # the most parts that a program loads at once, and as how many values
+MAX_NARROW_PARTS, NARROW_TILE = 128, 8192  # the most parts that a program loads at once, and as how many values
 WIDE_TILE = 8, 512  # parts and values
 
 
@@ -66,8 +65,8 @@ def _grid(name: str, wides: Sequence[Tensor], rank: int, stacked: int = 1) -> _G
     options = {"RANK": rank, "BLOCK_R": max(16, next_power_of_two(stacked * rank))}
     is_wide = options["BLOCK_R"] > (64 if stacked > 1 else 16)
     stages = max(1, config.num_stages - is_wide - _has_little_shared_memory(wides[0].device))
-    options |= {"BLOCK_M": config.block_m, "BLOCK_N": config.block_n, "STAGES": stages, "num_warps": config.num_warps}
-    return _Grid(blocks, -(-tiles // tiles_each), options | pdl_options(supports_pdl(wides[0].device)))
+    options |= {"BLOCK_M": config.block_m, "BLOCK_N": config.block_n, "STAGES": stages}
+    return _Grid(blocks, -(-tiles // tiles_each), options | {"num_warps": config.num_warps})
 
 
 Sums = list[tuple[Tensor, Tensor]]  # parts, and the tensor that is to get their sum
@@ -82,9 +81,7 @@ def add_up(sums: Sums) -> None:
     blocks = {2: min(256, NARROW_TILE // narrow_parts), 4: WIDE_TILE[1]}
     programs = sum(-(-result.numel() // blocks[each.element_size()]) for each, result in sums)
     shapes = tuple((16 * len(each), 2 * result.numel()) for each, result in sums)
-    sum_parts[(programs,)](
-        parts, results, shapes, narrow_parts, blocks[2], *WIDE_TILE, **pdl_options(supports_pdl(parts[0].device))
-    )
+    sum_parts[(programs,)](parts, results, shapes, narrow_parts, blocks[2], *WIDE_TILE)
 
 
 def _parts(count: int, result: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
