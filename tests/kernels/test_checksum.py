@@ -86,3 +86,10 @@ def test_a_tensor_of_over_two_billion_words():
     assert before.tolist() == [op.reference(tensor).item(), op.reference(tensor[1:]).item()]
     tensor[-1] ^= 1
     assert (checksums([tensor, tensor[1:]]) != before).all()
+
+
+def test_recasting_compiles_with_wide_loads():
+    (kernel,) = compiled_for_hopper(
+        "from ceiling_scout.kernels.ops.checksum.recast import Recast\nRecast([torch.ones(64)], torch.bfloat16)"
+    )
+    assert kernel["spilled_bytes"] == 0 and "ld.global.b32" not in kernel["ptx"].partition("ld.global.v4")[2]

@@ -105,10 +105,10 @@ def test_a_backward_pass_reads_the_frozen_weights_of_its_own_call(names, monkeyp
 
 
 def test_only_the_blocks_that_changed_are_cast_again():
-    tensors = [torch.randn(size, device=DEVICE) for size in (20000, 8)]
+    tensors = [torch.randn(size, device=DEVICE) for size in (140000, 8)]
     recast = Recast(tensors, torch.float16)
     assert all(map(torch.equal, recast.copies, (each.half() for each in tensors)))
     recast.copies[0].zero_()
-    tensors[0][9000] += 1
+    tensors[0][70000] += 1
     recast()
-    assert recast.copies[0].nonzero().flatten().tolist() == list(range(8192, 16384))
+    assert recast.copies[0].nonzero().flatten().tolist() == list(range(2**16, 2**17))

@@ -39,16 +39,14 @@ def checksum(Owners, Table, Factors, Sums, BLOCK: tl.constexpr, TILES: tl.conste
 def recast(Like, Owners, Table, Factors, Sums, is_first, copies, BLOCK: tl.constexpr, TILES: tl.constexpr):
     """A row of this table: the addresses of a float32 tensor and of its copy, the length, and the first program."""
     Row = Table + tl.load(Owners + tl.program_id(0)) * 4
-    Words = tl.multiple_of(tl.load(Row).to(tl.pointer_type(tl.int32)), 16)
-    tile, lane = tl.arange(0, TILES)[:, None], tl.arange(0, BLOCK)[None, :]
-    index = ((tl.program_id(0) - tl.load(Row + 3)) * TILES + tile) * BLOCK + lane
-    mask = index < tl.load(Row + 2) // 8 * 8
-    words = tl.load(Words + index, mask, 0)
-    by_lane = tl.sum(words.to(tl.int64) * tl.load(Factors + BLOCK + tile), 0, keep_dims=True)
-    before = tl.load(Sums + tl.program_id(0))
-    total = tl.sum(by_lane * tl.load(Factors + lane))
+    Words, length = tl.multiple_of(tl.load(Row).to(tl.pointer_type(tl.int32)), 16), tl.load(Row + 2) // 8 * 8
+    first = (tl.program_id(0) - tl.load(Row + 3)) * TILES
+    last, before = tl.minimum(first + TILES, (length + BLOCK - 1) // BLOCK), tl.load(Sums + tl.program_id(0))
+    total = _sum_of_tiles(Words, Factors, length, first, last, BLOCK)
     if (total != before) | (is_first != 0):
         Copy = tl.multiple_of(tl.load(Row + 1).to(tl.pointer_type(Like.dtype.element_ty)), 16)
-        tl.store(Copy + index, words.to(tl.float32, bitcast=True), mask & (copies != 0))
+        for tile in range(first, tl.where(copies != 0, last, first)):
+            index = tile * BLOCK + tl.arange(0, BLOCK)
+            tl.store(Copy + index, tl.load(Words + index, index < length).to(tl.float32, bitcast=True), index < length)
         tl.debug_barrier()  # every warp has read the old sum
         tl.store(Sums + tl.program_id(0), total)

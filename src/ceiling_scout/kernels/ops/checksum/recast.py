@@ -7,9 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ceiling_scout.kernels.ops.checksum.op import random_factors
-
-BLOCK, TILES, NUM_WARPS = 1024, 8, 8  # a block is TILES tiles of BLOCK values
+from ceiling_scout.kernels.ops.checksum.op import BLOCK, NUM_WARPS, TILES, random_factors
 
 
 def is_supported(tensor: Tensor) -> bool:
@@ -27,7 +25,8 @@ class Recast:
         rows[:, 3] = programs.cumsum() - programs
         owners = np.arange(len(rows), dtype=np.int32).repeat(programs)
         self._owners, self._table = (torch.from_numpy(each).to(device) for each in (owners, rows))
-        self._factors, self._sums = random_factors(0, device), torch.empty_like(self._owners, dtype=torch.int64)
+        self._factors = random_factors(int(rows[:, 2].max()), device)
+        self._sums = torch.empty_like(self._owners, dtype=torch.int64)
         self.readers: list[Callable[[], bool]] = []  # for its users: each says whether it may still read the copies
         self(is_first=True)
         if device.type == "cuda":
