@@ -76,8 +76,7 @@ def test_one_chunk_without_bias(classes):
 @pytest.mark.skipif(DEVICE == "cuda" and not ON_HOPPER, reason="the fused route is for Hopper")
 @pytest.mark.parametrize("model", ["untrained", "sure", "far wrong", "far below zero"])
 def test_exponentials_in_the_gemm_epilogue(model, small_chunks, monkeypatch):
-    config = op.Config(0, fused=True)
-    monkeypatch.setattr(op._TUNER, "run", lambda device, key, run: run(config))
+    monkeypatch.setattr(op, "_skips_ignored", lambda *_: True)
     tokens, hidden, classes, dtype = (403, 328, 30011, torch.bfloat16) if ON_HOPPER else (130, 40, 301, torch.float32)
     x, weight, target, _ = inputs(tokens, hidden=hidden, classes=classes, dtype=dtype)
     if model == "sure":
@@ -224,8 +223,10 @@ def test_the_fused_route_compiles_for_hopper():
     kernels = compiled_for_hopper(
         """
 from ceiling_scout.kernels import linear_cross_entropy
+from ceiling_scout.kernels.ops.linear_cross_entropy import op
 torch._assert_async = lambda *_: None
-torch.mm = lambda left, right, **_: torch.empty(len(left), right.shape[1])
+torch.Tensor.index_select = lambda x, *_: x
+op.is_hopper = lambda device: True
 x, weight = (torch.ones(rows, 768, dtype=torch.bfloat16, requires_grad=True) for rows in (128, 1001))
 linear_cross_entropy(x, weight, torch.ones(128).long())
 """,

@@ -16,7 +16,7 @@ BLOCK_M, BLOCK_N, BLOCK_K, STAGES = 128, 256, 64, 4
 
 
 class GemmExp:
-    """Call `fill` and `input_gradient` for each chunk of tokens, then `finish_weight_gradient` once."""
+    """Call `fill` for each chunk of tokens, then `finish_weight_gradient` once."""
 
     def __init__(self, x: Tensor, weight: Tensor, target: Tensor, share: Tensor, ignore_index: int, use_gluon: bool):
         from ceiling_scout.kernels.ops.linear_cross_entropy.gemm_exp_kernel import target_logits
@@ -27,10 +27,10 @@ class GemmExp:
         self.first_tokens = x.new_full(weight.shape[:1], len(x), dtype=torch.int32)
         target_logits[(len(x),)](x, weight, target, self.shifts, self.first_tokens, len(weight), x.shape[1], 1024)
 
-    def fill(self, exps: Tensor, chunk: slice, count: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def fill(self, exps: Tensor, chunk: slice, count: Tensor) -> tuple[Tensor, Tensor]:
         """Returns each token's loss, and the `x` that `exps` turns into the weight's gradient.
 
-        With a `count`, only so many tokens have a label, the first. The tiles of `exps` past them are left as they are.
+        Only the first `count` tokens have a label. The tiles of `exps` past them are left as they are.
         """
         from ceiling_scout.kernels.ops.linear_cross_entropy.gemm_exp_kernel import finalize_rows, gemm_exp
 
@@ -57,14 +57,6 @@ class GemmExp:
             classes, exps.shape[1], hidden, 8, BLOCK_N, min(256, next_power_of_two(tiles_n)),
         )  # fmt: skip
         return losses, scaled
-
-    def input_gradient(self, exps: Tensor, layer: Tensor, chunk: slice, grad_x: Tensor) -> None:
-        from ceiling_scout.kernels.ops.linear_cross_entropy.gemm_exp_kernel import finish_inputs
-
-        sums = exps @ layer if exps.dtype == torch.float32 else torch.mm(exps, layer, out_dtype=torch.float32)
-        finish_inputs[(len(sums),)](
-            grad_x, sums, self.weight, self.target[chunk], self.scales[chunk], self.one_hot[chunk], sums.shape[1], 1024
-        )
 
     def finish_weight_gradient(self, grad: Tensor) -> None:
         from ceiling_scout.kernels.ops.linear_cross_entropy.gemm_exp_kernel import finish_weights

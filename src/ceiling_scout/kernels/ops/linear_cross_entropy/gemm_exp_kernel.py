@@ -58,11 +58,11 @@ def gemm_exp(
 ):  # fmt: skip
     """Sums is [tile of classes, token]. Tokens are the fast axis, so that each tile of Weight leaves memory once.
 
-    With a Count, the tiles past that many tokens are skipped.
+    The tiles past Count tokens are skipped.
     """
     if tl.load(Excess + tokens, again != 0, 1.0) == 0:
         return
-    tiles_m = tl.cdiv(tokens if Count is None else tl.load(Count), BLOCK_M)
+    tiles_m = tl.cdiv(tl.load(Count), BLOCK_M)
     if tiles_m == 0:
         return
     for tile in tl.range(tl.program_id(0), tiles_m * tl.cdiv(classes, BLOCK_N), tl.num_programs(0), flatten=True):
@@ -112,19 +112,6 @@ def finalize_rows(
         feature = start + tl.arange(0, 256)[None, :]
         x = tl.load(X + token * HIDDEN + feature, live & (feature < HIDDEN)).to(tl.float32)
         tl.store(Scaled + token * HIDDEN + feature, x * scale, live & (feature < HIDDEN))
-
-
-@triton.jit
-def finish_inputs(Grad, Sums, Weight, Target, Scales, OneHot, HIDDEN: tl.constexpr, BLOCK: tl.constexpr):
-    token = tl.program_id(0).to(tl.int64)
-    target, scale, one_hot = tl.load(Target + token).to(tl.int64), tl.load(Scales + token), tl.load(OneHot + token)
-    for start in range(0, HIDDEN, BLOCK):
-        column = start + tl.arange(0, BLOCK)
-        weight = tl.load(Weight + target * HIDDEN + column, column < tl.where(one_hot != 0, HIDDEN, 0), 0).to(
-            tl.float32
-        )
-        grad = tl.load(Sums + token * HIDDEN + column, column < HIDDEN) * scale + one_hot * weight
-        tl.store(Grad + token * HIDDEN + column, grad, column < HIDDEN)
 
 
 @triton.jit

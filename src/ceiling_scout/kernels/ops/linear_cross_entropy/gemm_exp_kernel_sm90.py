@@ -85,7 +85,7 @@ def gemm_exp(
     """For the first launch alone. It takes four steps of BLOCK_K or more."""
     STEPS: gl.constexpr = (HIDDEN + BLOCK_K - 1) // BLOCK_K
     BY_ROW: gl.constexpr = gl.SliceLayout(1, mma_layout(BLOCK_N // 4, gl.num_warps()))
-    tiles_m = gl.cdiv(tokens if Count is None else gl.load(Count), BLOCK_M)
+    tiles_m = gl.cdiv(gl.load(Count), BLOCK_M)
     tiles = tiles_m * gl.cdiv(classes, BLOCK_N)
     if gl.program_id(0) >= tiles:
         return

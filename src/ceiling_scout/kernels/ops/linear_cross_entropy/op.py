@@ -19,7 +19,7 @@ from ceiling_scout.kernels.runtime.device import can_launch, is_hopper, next_pow
 from ceiling_scout.kernels.runtime.gluon_route import GluonRoute
 from ceiling_scout.kernels.runtime.library import define_op, needs_grad, refuse_second_derivative
 
-# Of logits; with fewer, the GEMMs are too small to run at full speed. The fused route takes twice as many.
+# Of logits; with fewer, the GEMMs are too small to run at full speed. The fused route takes twice as many for dW.
 CHUNK_BYTES = 2**29
 
 
@@ -70,20 +70,13 @@ class Config(NamedTuple):
     num_warps: int = 8
     num_stages: int = 3
     persistent: bool = False
-    fused: bool = False  # whether `GemmExp` stands in for the logits and the pass over them
 
 
-def _configs(hidden: int, value_bytes: int, plain: bool, use_gluon: bool) -> list[Config]:
+def _configs(hidden: int, value_bytes: int) -> list[Config]:
     if value_bytes == 4:
         return [Config(0)]
     own, library = Config(128, 256, persistent=True), Config(0)
-    unfused = [own, library] if hidden < 2048 else [library, own]
-    fused = [Config(0, fused=True)] * (use_gluon and _can_fuse(hidden, plain))
-    return [*fused, *unfused, Config(128, 128, num_warps=4)]
-
-
-def _can_fuse(hidden: int, plain: bool) -> bool:
-    return plain and 256 <= hidden < 4096  # past that, what our GEMM loses to cuBLAS outweighs the pass
+    return [*([own, library] if hidden < 2048 else [library, own]), Config(128, 128, num_warps=4)]
 
 
 LABELLED_DW = Config(128, 256, persistent=True)
@@ -107,16 +100,13 @@ def _launch(
     hidden, plain = weight.shape[1], x.dtype == torch.bfloat16 and bias is None and not smoothing
     if _skips_ignored(x, plain):
         skipping = partial(_on_labelled_rows, x, weight, target, ignore_index, reduction, grad_loss, wanted)
-        return _ROUTE.run(x.device, (hidden, "labelled"), x.numel() * len(weight), skipping)
-    launch = partial(_in_chunks, x, weight, bias, target, ignore_index, smoothing, reduction, grad_loss, wanted, plain)
-    if not (wanted[1] and _can_fuse(hidden, plain)):
-        return launch(False)
-    return _ROUTE.run(x.device, (hidden,), x.numel() * len(weight), launch)
+        return _ROUTE.run(x.device, (hidden,), x.numel() * len(weight), skipping)
+    return _in_chunks(x, weight, bias, target, ignore_index, smoothing, reduction, grad_loss, wanted)
 
 
 def _in_chunks(
     x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, ignore_index: int, smoothing: float,
-    reduction: str, grad_loss: Tensor | None, wanted: list[bool], plain: bool, use_gluon: bool,
+    reduction: str, grad_loss: Tensor | None, wanted: list[bool],
 ) -> list[Tensor]:  # fmt: skip
     loss, *grads = _allocate(x, weight, bias, target, ignore_index, smoothing, reduction, grad_loss, wanted)
     unclaimed = iter(grads)
@@ -132,36 +122,27 @@ def _in_chunks(
         bias = None if bias is None else F.pad(bias, (0, padding))
 
     def run(config: Config) -> None:
-        chunk = _chunk_tokens(len(x), len(layer) * x.element_size(), CHUNK_BYTES * (1 + config.fused))
+        chunk = _chunk_tokens(len(x), len(layer) * x.element_size(), CHUNK_BYTES)
         buffer = x.new_empty((chunk, len(layer)))
-        fused = GemmExp(x, weight, target, share, ignore_index, use_gluon) if config.fused else None
         terms, bias_sums, carry = [], [], None
         for start in range(0, len(x), chunk):
             tokens = slice(start, start + chunk)
             inputs = x[tokens]
             logits = buffer[: len(inputs)]
-            if fused:
-                term, inputs = fused.fill(logits, tokens)
-                if grad_x is not None:
-                    fused.input_gradient(logits, layer, tokens, grad_x.view(-1, hidden)[tokens])
+            if bias is None:
+                torch.mm(inputs, layer.T, out=logits)
             else:
-                if bias is None:
-                    torch.mm(inputs, layer.T, out=logits)
-                else:
-                    torch.addmm(bias, inputs, layer.T, out=logits)
-                tile, grad_logits = tiles(*tile_key(logits))[0], logits if grads else None  # written over them
-                term = row_losses(
-                    tile, logits, classes, target[tokens], share, ignore_index, smoothing, None, grad_logits
-                )
-                if grad_x is not None:
-                    torch.mm(logits, layer, out=grad_x.view(-1, hidden)[tokens])
-            terms.append(term)
+                torch.addmm(bias, inputs, layer.T, out=logits)
+            tile, grad_logits = tiles(*tile_key(logits))[0], logits if grads else None  # written over them
+            terms.append(
+                row_losses(tile, logits, classes, target[tokens], share, ignore_index, smoothing, None, grad_logits)
+            )
+            if grad_x is not None:
+                torch.mm(logits, layer, out=grad_x.view(-1, hidden)[tokens])
             if grad_weight is not None:
                 carry = _add_weight_gradient(config, grad_weight, carry, logits, inputs, start + chunk >= len(x))
             if grad_bias is not None:
                 bias_sums.append(logits.sum(0, dtype=torch.float32))
-        if fused and grad_weight is not None:
-            fused.finish_weight_gradient(grad_weight)
         torch.sum(torch.cat(terms), (0, 1), out=loss)
         if grad_bias is not None:
             grad_bias.copy_(torch.stack(bias_sums).sum(0)[:classes])
@@ -169,7 +150,7 @@ def _in_chunks(
     if grad_weight is None:
         run(Config(0))
     else:
-        _TUNER.run(x.device, (hidden, x.element_size(), plain, use_gluon), run)
+        _TUNER.run(x.device, (hidden, x.element_size()), run)
     return [loss, *grads]
 
 
