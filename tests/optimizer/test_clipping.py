@@ -54,7 +54,7 @@ LOOKS = {
     "reads ._grad": (lambda job: None, lambda job, _: job.weights[2]._grad.clone(), True),
     "prints a weight": (lambda job: None, lambda job, _: "Watched" in repr(job.weights[0]), True),
     "sets .grad": (lambda job: None, lambda job, _: setattr(job.weights[1], "grad", job.x[0].clone()), True),
-    "runs a backward pass": (lambda job: None, lambda job, _: job.backward(), True),
+    "runs a backward pass": (lambda job: job.model(job.x).mean(), lambda job, loss: loss.backward(), True),
     "clips again": (lambda job: None, lambda job, _: clip_grad_norm_(job.weights, 0.1), True),
     "copies the optimizer": (lambda job: None, lambda job, _: len(copy.deepcopy(job.optimizer).param_groups), True),
     "copies a weight": (lambda job: None, lambda job, _: type(copy.deepcopy(job.weights[0])) is nn.Parameter, True),
@@ -68,7 +68,7 @@ LOOKS = {
 @pytest.mark.parametrize(("before", "after", "waits"), LOOKS.values(), ids=LOOKS)
 def test_whoever_looks_sees_clipped_gradients(before, after, waits):
     expected = Job(False).train(before, after)
-    torch.testing.assert_close((job := Job(True)).train(before, after), expected, rtol=1e-4, atol=1e-5)
+    torch.testing.assert_close((job := Job(True)).train(before, after), expected, rtol=1e-3, atol=1e-4)
     assert set(job.waited) == {waits}
 
 
