@@ -66,6 +66,7 @@ def serve(rows):
     ("body", "rows", "calls"),
     [
         ("model(x)\nlist(map(serve, [7] * 6))", 7, 1),  # the main thread only warms the server up
+        ("for _ in range(6):\n    serve(7)", 7, 1),  # it only hands out the work
         ("for _ in range(12):\n    serve(7)\n    model(x)", 32, 4),  # the thread only helps
     ],
 )

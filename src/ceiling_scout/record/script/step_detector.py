@@ -164,6 +164,8 @@ class StepDetector:
         if is_taken or self.expects_training or self._strongest > Sign.CALL:
             return
         number, self._worker_calls = self._worker_calls, self._worker_calls + 1
+        if number:  # a loop that hands out the work would be recorded without its ops
+            self._strongest = max(self._strongest, Sign.WORKER)
         if number == max(self._skip, 1):
             self._record_one(Sign.WORKER)
         else:
