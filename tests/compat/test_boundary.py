@@ -21,6 +21,7 @@ NOT_THEIRS = {
     "_exit",
     "_run_module_as_main",
     "_keep_alive",
+    "_shutdown",
 }
 
 

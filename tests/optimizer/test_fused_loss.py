@@ -277,7 +277,7 @@ def test_the_trainer_gets_the_same_weights_and_reads_no_logits(bf16, tmp_path, m
     eager, before = copy.deepcopy(model), [parameter.detach().clone() for parameter in model.parameters()]
     rows = [{"input_ids": ids, "labels": ids.masked_fill(ids < 40, -100)} for ids in tokens(8, 32).cpu()]
     forward, _ = remedied(model, REMEDIES)
-    monkeypatch.setattr(LazyLogits, "_read_values", lambda _: pytest.fail("the logits were computed"))
+    monkeypatch.setattr(LazyLogits, "read_values", lambda _: pytest.fail("the logits were computed"))
     if bf16 and DEVICE == "cpu":  # the interpreter cannot multiply in bfloat16
         monkeypatch.setattr("ceiling_scout.kernels.ops.linear_cross_entropy.op.can_launch", lambda *_: False)
     found, expected = train(model), train(eager)

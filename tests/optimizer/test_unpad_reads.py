@@ -274,7 +274,7 @@ def test_logits_and_a_sliding_cache_are_computed_only_when_read(monkeypatch):
     batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
     forward, _ = remedied(model, ["unpad", "fused-loss"])
     with monkeypatch.context() as patch:
-        patch.setattr(LazyLogits, "_read_values", None)
+        patch.setattr(LazyLogits, "read_values", None)
         ours = model(**batch)
         ours.loss.backward()
     assert "padding is removed" in forward.remedies[0].summary() and "only if" in forward.remedies[1].summary()

@@ -27,15 +27,15 @@ class PaddedTokens(LazyLogits):
         """Once it is read, it may have been written to."""
         return self._computed is None and (self._slice_of is None or self._slice_of[0]._is_unread())
 
-    def _detached_unread(self) -> LazyLogits:
-        detached = cast(PaddedTokens, super()._detached_unread())
+    def detached_unread(self) -> LazyLogits:
+        detached = cast(PaddedTokens, super().detached_unread())
         detached.real_part = self.real_part
         return detached
 
     def _read(self) -> Tensor:
         if self._real is None and self._slice_of:  # a true view, so that a write shows in both
             whole, index = self._slice_of
-            self._read_values()
+            self.read_values()
             with torch.inference_mode(False), torch.enable_grad():
                 self._real = whole._read()[index]
         return super()._read()
@@ -79,7 +79,7 @@ class _Indexed(torch.autograd.Function):
             ctx.index = index.nonzero(as_tuple=True)
             return whole.values()[ctx.index]
         ctx.index, shape = index, torch.empty(tokens.shape, device="meta")[index].shape
-        part = PaddedTokens(lambda: tokens._read_values()[index], shape, tokens.dtype, tokens.device)
+        part = PaddedTokens(lambda: tokens.read_values()[index], shape, tokens.dtype, tokens.device)
         part.real_part = RealPart(lambda: whole.values()[index], lambda: whole.kept()[index[:2]])
         part._slice_of = tokens, index
         return part

@@ -327,7 +327,7 @@ class _Output(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         ctx.passes, ctx.call, ctx.place, ctx.upstream = passes, call, place, upstream
         value = result[0]
-        return value._detached_unread() if isinstance(value, LazyLogits) else value.detach()
+        return value.detached_unread() if isinstance(value, LazyLogits) else value.detach()
 
     @staticmethod
     def backward(ctx: Any, seed: Tensor | None) -> tuple[Tensor | None, ...]:

@@ -42,7 +42,7 @@ class LazyLogits(Tensor):
         lazy._compute = compute
         return lazy
 
-    def _read_values(self) -> Tensor:
+    def read_values(self) -> Tensor:
         if self._computed is None:
             with torch.inference_mode(False), torch.no_grad(), torch.autocast(self.device.type, enabled=False):
                 self._computed = self._compute().to(self.dtype)
@@ -50,10 +50,10 @@ class LazyLogits(Tensor):
 
     def _read(self) -> Tensor:
         if self._real is None:
-            self._real = self._continued(self._read_values().detach)
+            self._real = self._continued(self.read_values().detach)
         return self._real
 
-    def _detached_unread(self) -> "LazyLogits":
+    def detached_unread(self) -> "LazyLogits":
         return type(self)(lambda: self.detach(), self.shape, self.dtype, self.device)
 
     def _continued(self, make: Callable[[], Tensor]) -> Tensor:
@@ -80,7 +80,7 @@ class LazyLogits(Tensor):
     @torch.compiler.disable
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Reached only by callers in C++, with autograd already seen to."""
-        args, kwargs = tree_map_only(cls, cls._read_values, (args, kwargs or {}))
+        args, kwargs = tree_map_only(cls, cls.read_values, (args, kwargs or {}))
         return func(*args, **kwargs)
 
 
