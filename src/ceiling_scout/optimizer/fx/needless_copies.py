@@ -22,7 +22,8 @@ def make_residuals_contiguous(graph: GraphModule) -> None:
             continue
         with inserting_for(start, before=start.next):
             dense = fx.call(graph, "contiguous", start)
-        start.replace_all_uses_with(dense, lambda user, dense=dense: user is not dense)  # type: ignore[misc]
+        for user in [user for user in start.users if user is not dense]:
+            user.replace_input_with(start, dense)
         for node in stream[1:]:
             node.meta["example_value"] = evaluate(node, {}, fx.example(dense).fake_mode)
 
@@ -50,7 +51,7 @@ def attend_to_heads_in_place(graph: GraphModule) -> None:
         if not dense or fx.op_name(dense) not in ("contiguous", "reshape") or fx.example(attention).requires_grad:
             continue
         for copy in [each for each in attention.args[:3] if isinstance(each, Node)]:
-            if fx.op_name(copy) != "contiguous" or copy.kwargs or fx.only_user(copy) is not attention:
+            if fx.op_name(copy) != "contiguous" or copy.kwargs or set(copy.users) != {attention}:
                 continue
             heads = copy.all_input_nodes[0]
             is_moved = order_of_rows(heads) and not fx.example(heads).is_contiguous()
