@@ -136,7 +136,7 @@ class _Watched(Parameter):
 
     grad: Any = property(_after_scaling(_GRAD.__get__), _after_scaling(_GRAD.__set__), _after_scaling(_GRAD.__delete__))
     _grad = grad
-    __deepcopy__ = _after_scaling(Parameter.__deepcopy__)
+    __deepcopy__: Any = _after_scaling(Parameter.__deepcopy__)
     __repr__ = _after_scaling(Parameter.__repr__)
 
 
