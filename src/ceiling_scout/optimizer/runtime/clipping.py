@@ -136,8 +136,8 @@ class _Watched(Parameter):
 
     grad: Any = property(_after_scaling(_GRAD.__get__), _after_scaling(_GRAD.__set__), _after_scaling(_GRAD.__delete__))
     _grad = grad
-    __deepcopy__: Any = _after_scaling(Parameter.__deepcopy__)
-    __repr__ = _after_scaling(Parameter.__repr__)
+    __deepcopy__ = _after_scaling(Parameter.__deepcopy__)
+    __repr__: Any = _after_scaling(Parameter.__repr__)
 
 
 def scale_now() -> None:
