@@ -97,6 +97,20 @@ def test_a_hook_or_a_change_after_the_plan_is_honoured():
     assert_as_eager(model, forward, x)
 
 
+def test_ctrl_c_during_a_probe_leaves_no_forward_of_ours(monkeypatch):
+    def match_only_the_first(module):
+        if module is model[1]:
+            raise KeyboardInterrupt
+        return match_experts(module)
+
+    model = nn.Sequential(Loop(), Loop(count=3)).to(DEVICE)
+    monkeypatch.setattr("ceiling_scout.optimizer.passes.experts.match_experts", match_only_the_first)
+    remedied(model, ["experts"])
+    with pytest.raises(KeyboardInterrupt):
+        model(random(1, 3, 64))
+    assert "forward" not in vars(model[0])
+
+
 class Clamped(Mlp):
     def forward(self, x):
         return self.w2(self.act(self.w3(x).clamp(max=7)) * self.w1(x))

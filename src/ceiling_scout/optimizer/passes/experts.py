@@ -53,11 +53,12 @@ class Experts(KernelRemedy):
 
     @contextmanager
     def around_call(self) -> Iterator[None]:
-        with _LOCK:
-            swapped = list(self._swap_in())
-        self._has_decoded |= DECODE_STEP.get() is not None
-        self.num_matches = max(self.num_matches, len(swapped))
+        swapped: list[nn.Module] = []
         try:
+            with _LOCK:
+                swapped.extend(self._swap_in())  # one by one, since a probe may be interrupted
+            self._has_decoded |= DECODE_STEP.get() is not None
+            self.num_matches = max(self.num_matches, len(swapped))
             yield
         finally:
             with _LOCK:
