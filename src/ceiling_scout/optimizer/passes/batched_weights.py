@@ -25,7 +25,6 @@ _ELEMENTWISE = {"float", "to", "add", "sub", "mul", "neg", "exp"}
 
 class BatchedWeights(Remedy):
     name = "batched-weights"
-    num_matches = 0
 
     @fx.adds_no_guards
     def rewrite(self, graph: GraphModule) -> None:

@@ -19,8 +19,6 @@ class Float32Gradients(Remedy):
     needs_gpu = True
     enters_checkpoints = True
 
-    num_matches = 0
-
     @fx.adds_no_guards
     def rewrite(self, graph: GraphModule) -> None:
         for node in graph.graph.find_nodes(op="call_function", target=F.linear):

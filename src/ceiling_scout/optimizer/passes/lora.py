@@ -126,8 +126,6 @@ class Lora(Remedy):
     needs_gpu = True
     enters_checkpoints = True
 
-    num_matches = 0
-
     @fx.adds_no_guards
     def rewrite(self, graph: GraphModule) -> None:
         sites = _sites(graph)

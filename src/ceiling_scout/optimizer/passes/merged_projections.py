@@ -92,8 +92,6 @@ class MergedProjections(Remedy):
     needs_gpu = True
     enters_checkpoints = True
 
-    num_matches = 0
-
     @fx.adds_no_guards
     def rewrite(self, graph: GraphModule) -> None:
         for group in projections(graph):

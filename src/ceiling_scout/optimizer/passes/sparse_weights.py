@@ -36,7 +36,7 @@ class SparseWeights(Remedy):
 
     def __init__(self, model: torch.nn.Module) -> None:
         super().__init__(model)
-        self.num_matches: Counter[str] = Counter()
+        self.by_format: Counter[str] = Counter()
 
     @fx.adds_no_guards
     def rewrite(self, graph: GraphModule) -> None:
@@ -53,10 +53,10 @@ class SparseWeights(Remedy):
                 with inserting_for(node):
                     substitute(node, fx.call(graph, function, *linear, dtype, *arguments))
                 fx.remove([node])
-                self.num_matches[kernel] += 1
+                self.by_format[kernel] += 1
 
     def summary(self) -> str | None:
-        return ", ".join(f"{count} GEMMs run as {kernel}" for kernel, count in self.num_matches.items()) or None
+        return ", ".join(f"{count} GEMMs run as {kernel}" for kernel, count in self.by_format.items()) or None
 
 
 def _stored_factors(weight: Node) -> list[Node]:

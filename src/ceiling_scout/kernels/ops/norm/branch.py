@@ -52,7 +52,7 @@ def _allocate(
 
 def _launch(x: Tensor, residual: Tensor, weight: Tensor | None, bias: Tensor | None, *settings: Any) -> list[Tensor]:
     stats, y, total, *copy = results = _allocate(x, residual, weight, bias, *settings)
-    forward_into((y, total, stats), x, residual, weight, bias, *settings[:2], "", *copy)
+    forward_into((y, total, stats), x, residual, weight, bias, settings[0], settings[1], "", *copy)
     return results
 
 
