@@ -292,7 +292,7 @@ def pairs_in(found, expected, where):
         assert found is expected, f"{where} is None on one side only"
     else:
         assert found.shape == expected.shape, where
-        yield found.float(), expected.float(), where
+        yield found.to(DEVICE, torch.float32), expected.to(DEVICE, torch.float32), where
 
 
 def assert_same(found, expected, where, tolerance):

@@ -3,6 +3,7 @@
 import copy
 import signal
 import time
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -15,8 +16,10 @@ import ceiling_scout as cs
 from ceiling_scout.compat import torch as private
 from ceiling_scout.optimizer import pipeline
 from ceiling_scout.optimizer.install import RemediedForward, plan_of
+from ceiling_scout.optimizer.passes.no_cudnn_attention import NoCudnnAttention
 from ceiling_scout.optimizer.search import strategy
 from ceiling_scout.optimizer.search.prospect import prospect_of
+from ceiling_scout.optimizer.verify import checker
 from ceiling_scout.optimizer.verify.checker import AccuracyChecker, DifferentResults
 from ceiling_scout.optimizer.verify.snapshot import preserved
 
@@ -219,3 +222,51 @@ def test_a_compiler_promises_more_the_more_is_left_to_fuse():
     assert gemms.fusible_us == 0 and not gemms.repays(1, 600)
     assert chain.repays(100, 600) and not chain.repays(1e5, 600)
     assert (repeated.compile_s, repeated.fusible_us) == pytest.approx((chain.compile_s, 6 * chain.fusible_us))
+
+
+@pytest.mark.parametrize("lengths", [(5, 7, 9), (5, 5, 5)])
+def test_attention_avoids_cudnn_only_where_its_shapes_vary(lengths, monkeypatch):
+    class Attending(Dawdler):
+        def forward(self, ids):
+            x = super().forward(ids.flatten()[:, None].expand(-1, 32).float()).view(len(ids), 1, -1, 32).bfloat16()
+            return nn.functional.scaled_dot_product_attention(x, x, x)
+
+    monkeypatch.setitem(pipeline.known_remedies(), NoCudnnAttention.name, NoCudnnAttention)
+    monkeypatch.setattr(NoCudnnAttention, "unsupported_reason", lambda _: None)
+    monkeypatch.setattr(checker, "reference_dtype", lambda *_: torch.float32)
+    for name in ("wrong", "crashing"):
+        monkeypatch.delitem(pipeline.known_remedies(), name)
+    model, varies = Attending().to(DEVICE).eval(), len(set(lengths)) > 1
+    plan = cs.optimize(model, model, batches=[tokens(2, length) % 3 for length in lengths], quiet=True)
+    assert (NoCudnnAttention.name in [each.name for each in plan.remedies]) == varies
+    assert torch.backends.cuda.cudnn_sdp_enabled() != varies
+    plan.undo()
+    assert torch.backends.cuda.cudnn_sdp_enabled()
+
+
+def test_gradients_too_noisy_to_check_by_leave_only_torchs_own_kernels(monkeypatch):
+    class Noisy(Dawdler):
+        def forward(self, x):
+            y = super().forward(x)
+            return y if y.dtype == torch.float64 else 1.4 * y - 0.4 * y.detach()
+
+    monkeypatch.setattr(strategy, "LEAVE_THE_MATH_TO_TORCH", ["tracing"])
+    model, x = Noisy().to(DEVICE).eval(), torch.randn(8, 32, device=DEVICE)
+    plan = cs.optimize(model, lambda: model(x).square().sum().backward(), quiet=True)
+    assert [each.name for each in plan.remedies] == ["tracing"]
+    assert ["too inexact" in each.reason for each in plan.rejected] == [True, True]
+
+
+@pytest.mark.parametrize(("eagers", "ours", "passes"), [(1, 3, True), (1, 9, False), (100, 300, False)])
+def test_a_gradient_of_a_few_values_is_not_rejected_by_chance(eagers, ours, passes):
+    class Skewed(nn.Linear):
+        def forward(self, x, skew=eagers):
+            errors = [0, 0] if x.dtype == torch.float64 or self.weight.dtype == torch.float64 else [1e-3, skew * 1e-4]
+            pairs = zip(self.parameters(), errors, strict=True)
+            return sum((each + error * (each - each.detach())).sum() for each, error in pairs)
+
+    model, x = Skewed(64, 2).to(DEVICE), torch.ones(1, device=DEVICE)
+    with preserved(model, None) as snapshot:
+        checked = AccuracyChecker(model, lambda: model(x).backward(), snapshot)
+        with nullcontext() if passes else pytest.raises(DifferentResults, match="gradient of bias"):
+            checked.check(lambda x: Skewed.forward(model, x, ours))

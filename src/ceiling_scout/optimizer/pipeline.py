@@ -15,6 +15,7 @@ PIPELINE = [
     "unpad",
     "no-needless-mask",
     "cast-once",
+    "no-cudnn-attention",
     "tf32",
     "bf16-autocast",
     "library-attention",

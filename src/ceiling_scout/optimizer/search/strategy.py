@@ -17,6 +17,7 @@ from ceiling_scout.catalog import DOUBTFUL
 from ceiling_scout.hardware.timer import Timing, gpu_in_use
 from ceiling_scout.optimizer.fx.checkpoints import checkpoints_in
 from ceiling_scout.optimizer.install import RemediedForward
+from ceiling_scout.optimizer.passes.no_cudnn_attention import NoCudnnAttention, has_attention_of_varying_shape
 from ceiling_scout.optimizer.pipeline import known_remedies, make_remedies
 from ceiling_scout.optimizer.remedy import Remedy, Runnable
 from ceiling_scout.optimizer.search.compile_timeout import CompileTimeout, compiling_until
@@ -37,6 +38,7 @@ PRUNING_S = 85  # into the search, or half of the budget if that is more
 PAYBACK_S = 600  # of running, in which a compile must have repaid itself
 PROOF_PASSES = 12  # over the batches at eager's speed, about what the final proof takes
 FREE_GROWTH = 1.1  # of peak memory, over eager's
+LEAVE_THE_MATH_TO_TORCH = ("channels-last", "torch-compile", "cuda-graph")
 # Where the step generates text, which takes eager seconds:
 GENERATION_S = 90  # for the search, or half of the budget if that is more
 EAGER_PASS_S = 3  # eager runs on as many batches as fit, and on one at least
@@ -80,6 +82,7 @@ class Search:
         self._cost_s = {False: 0.0, True: float(FIRST_COMPILE_S)}  # of the last trial, by whether it compiled
         self._reserve_s = 0.0  # for proving the winner
         self._needless: set[str] = set()
+        self.cudnn_would_stall = False
         self._warm_up_s = 0.0  # of the last trial
         self._rewritten: dict[RemediedForward, list[GraphModule]] = {}
 
@@ -88,6 +91,11 @@ class Search:
         self.reasons = {remedy.name: reason for remedy in remedies if (reason := remedy.unsupported_reason())}
         barred = [r for r in remedies if r.name not in self.reasons and r.precision not in (None, *self.allowed)]
         self.reasons |= {r.name: f"{r.price}, so it needs allow={r.precision!r}" for r in barred}
+        if not all(checker.can_judge_gradients for checker in self.trials.checkers):
+            ours = (r.name for r in remedies if r.needs_tracing() and r.name not in LEAVE_THE_MATH_TO_TORCH)
+            self.reasons = dict.fromkeys(ours, "eager's own gradients are too inexact to check it by") | self.reasons
+        may_avoid_cudnn = NoCudnnAttention.name in known_remedies().keys() - self.reasons.keys()
+        self.reasons |= {NoCudnnAttention.name: IDLE} if may_avoid_cudnn else {}
         usable = [remedy for remedy in remedies if remedy.name not in self.reasons]
         short_steps = self.trials.stream.short_steps
         eager_bytes = self.trials.on(short_steps or self.trials.stream.steps).peak_bytes(self._eager)
@@ -96,6 +104,8 @@ class Search:
         try:
             self.progress.begin("Checking which remedies keep the results")
             self._admit([remedy.name for remedy in usable if not remedy.compiles and remedy.name not in later])
+            if may_avoid_cudnn and self.trials.stream.is_uneven and not short_steps and self._best:
+                self._avoid_cudnn(self._rewritten[self._best])
             self.progress.begin("Timing each remedy")
             not_worth_it = self._weigh_compiling()
             self._prune(spare_s=self._spare_s() + (0 if not_worth_it else self._cost_s[True]))
@@ -211,11 +221,16 @@ class Search:
             except Rejected:
                 continue
 
+    def _avoid_cudnn(self, graphs: Sequence[GraphModule]) -> None:
+        if torch.backends.cuda.cudnn_sdp_enabled() and has_attention_of_varying_shape(graphs):
+            self.cudnn_would_stall = True
+            self._admit([NoCudnnAttention.name])
+
     def _weigh_compiling(self) -> str | None:
         """Why not to try a compiler: only if that would make the search long, and little is left for it to fuse."""
         if not (self._best and self._best.needs_tracing and gpu_in_use()):
             return None
-        prospect = prospect_of(self._rewritten[self._best])
+        prospect = prospect_of(self._rewritten[self._best], is_captured="cuda-graph" in self._active())
         self._cost_s[True] = min(prospect.compile_s, self.budget_s / 3)  # a guess must not rule it out
         fits = self._now_s() + prospect.compile_s + self._reserve_s + self._spare_s() <= self.deadline_s
         if fits or prospect.repays(self.trials.step_us(self._best), PAYBACK_S):

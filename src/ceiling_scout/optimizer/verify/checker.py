@@ -29,6 +29,8 @@ ERROR_FACTOR = 2
 MIN_ROUNDING = 1.2e-6  # ten of float32's epsilon, which long sums made in that very type can come to
 EAGER_RUNS = 3  # where its error varies, as with atomics
 USELESS_ERROR = 0.3  # twice this would let almost anything pass
+NOISY_GRADIENTS = 0.7  # up to here, as BatchNorm's are in 16 bits, torch's own kernels may still be tried
+FEW_VALUES, MAX_LUCK = 16, 4
 _CHUNK = 2**24
 
 
@@ -68,7 +70,9 @@ class AccuracyChecker:
                 f"The step could not be run in {self.dtype} to check results ({describe_failure(error)}). {way_out}"
             ) from error
         self.eager_error = _overall(self._eager)
-        if not self.eager_error < USELESS_ERROR:
+        self.can_judge_gradients = self.eager_error < USELESS_ERROR
+        of_outputs = _overall({name: each for name, each in self._eager.items() if not _is_gradient(name)})
+        if not (of_outputs < USELESS_ERROR and self.eager_error < NOISY_GRADIENTS):
             raise ScoutError(
                 f"Eager's own results are {self.eager_error:.0%} off those in {self.dtype}, so no change could be "
                 "shown to keep them. Check the step for overflow, and for randomness other than dropout. "
@@ -98,6 +102,9 @@ class AccuracyChecker:
             by_luck = self._rounding * eager.size
             if eager.error > eager.size:  # nothing but rounding, so a ratio of two errors would be chance
                 by_luck = self._rounding * self._size_to_go_by(name)
+            if _is_gradient(name) and (count := self._reference[name].numel()) < FEW_VALUES:
+                # Of two errors in so few values, one is often twice the other.
+                by_luck = max(by_luck, min(MAX_LUCK * eager.error, self._worst_error_of_a_value * math.sqrt(count)))
             tolerated = tolerance * self._size_to_go_by(name) if tolerance else 0
             if tolerance and found.error > tolerated and _error_over_calls(name, distances) <= tolerance:
                 continue  # with INT4 weights, one token's logits in a few dozen err far more than the rest
@@ -139,6 +146,12 @@ class AccuracyChecker:
         if not _is_gradient(name):
             return self._eager[name].size
         return max(self._eager[name].size, self._typical_gradient * math.sqrt(self._reference[name].numel()))
+
+    @functools.cached_property
+    def _worst_error_of_a_value(self) -> float:
+        """Eager's, as the root mean square over a gradient."""
+        sizes = {name: each.numel() for name, each in self._reference.items() if _is_gradient(name) and each.numel()}
+        return max((self._eager[name].error / math.sqrt(size) for name, size in sizes.items()), default=0)
 
     @functools.cached_property
     def _typical_gradient(self) -> float:
