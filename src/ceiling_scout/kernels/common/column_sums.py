@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ceiling_scout.kernels.runtime.device import as_rows, can_launch, next_power_of_two, num_sms
+from ceiling_scout.kernels.runtime.device import as_rows, can_launch_on_dense, next_power_of_two, num_sms
 from ceiling_scout.kernels.runtime.library import define_op
 
 BLOCK_M, BLOCK_N, NUM_WARPS = 64, 64, 4
@@ -14,7 +14,7 @@ MAX_PARTS = 256
 
 
 def takes(grad: Tensor) -> bool:
-    return can_launch(grad) and grad.element_size() == 2 and not torch.is_grad_enabled()
+    return can_launch_on_dense(grad) and grad.element_size() == 2 and not torch.is_grad_enabled()
 
 
 def bias_gradient(grad: Tensor, dtype: torch.dtype) -> Tensor:

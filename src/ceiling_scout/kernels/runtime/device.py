@@ -20,14 +20,16 @@ _INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
 def can_launch(*tensors: torch.Tensor | None) -> bool:
     """Whether our kernels take these tensors. If not, the op runs its reference."""
+    return can_launch_on_dense(*tensors) and all(each is None or each.layout == torch.strided for each in tensors)
+
+
+def can_launch_on_dense(*tensors: torch.Tensor | None) -> bool:
+    """For a backward pass, where Dynamo refuses to read a layout."""
     return (
         _HAS_TRITON
         and not is_transformed()
         and all(
-            (tensor.is_cuda or (_INTERPRETED and tensor.is_cpu))
-            and tensor.dtype in FLOATS
-            and tensor.layout == torch.strided
-            and tensor.numel() > 0
+            (tensor.is_cuda or (_INTERPRETED and tensor.is_cpu)) and tensor.dtype in FLOATS and tensor.numel() > 0
             for tensor in tensors
             if tensor is not None
         )

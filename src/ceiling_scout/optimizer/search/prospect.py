@@ -14,8 +14,7 @@ from ceiling_scout.optimizer.fx.effects import written_by
 from ceiling_scout.optimizer.fx.regions import compiled_ops
 
 START_S, S_PER_OP = 12, 0.06  # of Inductor from cold caches
-BYTES_PER_US = 2e6  # of an unfused op on a data-centre card
-LAUNCH_US = {True: 2, False: 15}  # by whether it is in a CUDA graph
+BYTES_PER_US, LAUNCH_US = 2e6, 2  # of an unfused op on a data-centre card, in a CUDA graph
 BACKWARD = 2  # as much again, twice over
 _LIBRARY_CALLS = ("linear", "conv", "matmul", "mm", "attention", "einsum")
 
@@ -29,7 +28,7 @@ class Prospect(NamedTuple):
         return self.fusible_us / 3 / step_us * within_s >= self.compile_s
 
 
-def prospect_of(graphs: Iterable[GraphModule], is_captured: bool = True) -> Prospect:
+def prospect_of(graphs: Iterable[GraphModule]) -> Prospect:
     ops = fusible_us = 0.0
     for graph in graphs:
         trains = any(
@@ -38,11 +37,11 @@ def prospect_of(graphs: Iterable[GraphModule], is_captured: bool = True) -> Pros
         bodies = [getattr(graph, str(node.all_input_nodes[0].target)) for node in checkpoints_in(graph)]
         ops += sum(map(compiled_ops, [graph, *bodies[:1]])) * (1 + trains)
         nodes = (node for each in (graph, *bodies) for node in each.graph.nodes)
-        fusible_us += sum(_unfused_us(node, is_captured) for node in nodes) * (1 + BACKWARD * trains)
+        fusible_us += sum(map(_unfused_us, nodes)) * (1 + BACKWARD * trains)
     return Prospect(START_S + S_PER_OP * ops, fusible_us)
 
 
-def _unfused_us(node: Node, is_captured: bool) -> float:
+def _unfused_us(node: Node) -> float:
     """Of writing its result and reading it again."""
     result, name = fx.example(node), fx.called(node)
     if not (name and isinstance(result, Tensor)) or any(call in name for call in _LIBRARY_CALLS):
@@ -50,9 +49,7 @@ def _unfused_us(node: Node, is_captured: bool) -> float:
     is_view = fx.is_float_tensor(node) and fx.share_memory([fx.example(each) for each in node.all_input_nodes], result)
     if (is_view and not written_by(node)) or _is_idle_dropout(node):
         return 0
-    return (
-        LAUNCH_US[is_captured] + 2 * math.prod(map(fx.size_hint, result.shape)) * result.element_size() / BYTES_PER_US
-    )
+    return LAUNCH_US + 2 * math.prod(map(fx.size_hint, result.shape)) * result.element_size() / BYTES_PER_US
 
 
 def _is_idle_dropout(node: Node) -> bool:

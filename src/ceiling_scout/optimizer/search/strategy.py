@@ -230,10 +230,11 @@ class Search:
         """Why not to try a compiler: only if that would make the search long, and little is left for it to fuse."""
         if not (self._best and self._best.needs_tracing and gpu_in_use()):
             return None
-        prospect = prospect_of(self._rewritten[self._best], is_captured="cuda-graph" in self._active())
+        prospect = prospect_of(self._rewritten[self._best])
         self._cost_s[True] = min(prospect.compile_s, self.budget_s / 3)  # a guess must not rule it out
         fits = self._now_s() + prospect.compile_s + self._reserve_s + self._spare_s() <= self.deadline_s
-        if fits or prospect.repays(self.trials.step_us(self._best), PAYBACK_S):
+        is_captured = "cuda-graph" in self._active()  # else fusing also spares the host, by more than can be told
+        if fits or not is_captured or prospect.repays(self.trials.step_us(self._best), PAYBACK_S):
             return None
         return f"it would take about {prospect.compile_s:.0f} s to compile, and little is left for it to fuse"
 

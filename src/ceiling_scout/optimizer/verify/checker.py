@@ -30,6 +30,7 @@ MIN_ROUNDING = 1.2e-6  # ten of float32's epsilon, which long sums made in that 
 EAGER_RUNS = 3  # where its error varies, as with atomics
 USELESS_ERROR = 0.3  # twice this would let almost anything pass
 NOISY_GRADIENTS = 0.7  # up to here, as BatchNorm's are in 16 bits, torch's own kernels may still be tried
+MOSTLY_ROUNDING = 0.2
 FEW_VALUES, MAX_LUCK = 16, 4
 _CHUNK = 2**24
 
@@ -100,7 +101,7 @@ class AccuracyChecker:
         for name, found in distances.items():
             eager = self._eager[name]
             by_luck = self._rounding * eager.size
-            if eager.error > eager.size:  # nothing but rounding, so a ratio of two errors would be chance
+            if eager.error > MOSTLY_ROUNDING * eager.size:  # close to zero, so a ratio of two errors would be chance
                 by_luck = self._rounding * self._size_to_go_by(name)
             if _is_gradient(name) and (count := self._reference[name].numel()) < FEW_VALUES:
                 # Of two errors in so few values, one is often twice the other.
