@@ -90,6 +90,22 @@ def test_a_reentrant_checkpoint_trains_its_weights_only_if_its_input_needs_a_gra
     assert (len(forward.tracer.graphs) == 1) == (frozen != "embed_tokens")
 
 
+@pytest.mark.filterwarnings("ignore:None of the inputs", "ignore:Ceiling Scout")
+def test_a_tower_without_the_hook_stays_reentrant():
+    class Towers(nn.ModuleList):
+        def forward(self, ids):
+            return sum(tower(ids, labels=ids).loss for tower in self)
+
+    model = Towers(decoder(dtype=torch.float32, num_hidden_layers=1).train() for _ in range(2))
+    for tower in model:
+        tower.gradient_checkpointing_enable({"use_reentrant": True})
+        tower.get_input_embeddings().requires_grad_(False)
+    model[1].disable_input_require_grads()
+    remedied(model, ["no-needless-mask"])
+    model(tokens(1, 4)).backward()
+    assert [tower.model.layers[0].mlp.up_proj.weight.grad is None for tower in model] == [False, True]
+
+
 def test_activations_are_kept_only_if_that_is_allowed():
     model, ids, codes = fine_tuned(reentrant=False), tokens(2, 12), []
     forward, _ = remedied(model, ["keep-activations", "unpad", "lora"])

@@ -193,6 +193,19 @@ class WithAFixedCapacity(Loop):
         return [each[: self.config.capacity] for each in super().tokens_of(choices, index)]
 
 
+class WithALiteralCapacity(Loop):
+    def tokens_of(self, choices, index):
+        return [each[:512] for each in super().tokens_of(choices, index)]
+
+
+CAPACITY = 512
+
+
+class WithAGlobalCapacity(Loop):
+    def tokens_of(self, choices, index):
+        return [each[:CAPACITY] for each in super().tokens_of(choices, index)]
+
+
 class SeldomDropped(Loop):
     def forward(self, x):
         return x * 0 if torch.rand(()) < 1e-4 else super().forward(x)
@@ -215,7 +228,7 @@ class Balanced(Loop):
 
 NEAR_MISSES = [Clamped, Detached, Dropped, WithCapacity, WithAFixedCapacity, Balanced, SeldomDropped]
 NEAR_MISSES += [SeldomDroppedByPython, KeepsItsLoss, ReportsItsLoss, ReportsByAFunction, ReportsToAClass]
-NEAR_MISSES += [ReportsToItsClass, ReportsByACallback]
+NEAR_MISSES += [ReportsToItsClass, ReportsByACallback, WithALiteralCapacity, WithAGlobalCapacity]
 
 
 def swiglu(gate, up):

@@ -18,7 +18,9 @@ from small_models import DEVICE, VOCABULARY, decoder, padding_mask, randomized, 
 
 from ceiling_scout.optimizer import plan
 from ceiling_scout.optimizer.hf import decode_loop, decode_step, generate, other_batches, static_cache
+from ceiling_scout.optimizer.hf.model_state import state_of
 from ceiling_scout.optimizer.install import RemediedForward, plan_of, running
+from ceiling_scout.optimizer.passes import _quantize_linear
 from ceiling_scout.optimizer.pipeline import known_remedies
 from ceiling_scout.optimizer.search import strategy
 from ceiling_scout.optimizer.search.generation import Shortener
@@ -674,3 +676,14 @@ def test_a_call_that_runs_out_of_memory_goes_on_as_in_eager_mode(part, monkeypat
     with pytest.warns(UserWarning, match="does not fit in memory"):
         assert_same_tokens(model, eager, tokens(3, 5), max_new_tokens=5)
     assert not planned(model).steps and not plan_of(model).tracer.graphs
+
+
+def test_a_model_with_quantized_copies_is_never_taken_for_unchanged(monkeypatch):
+    """A criterion may write through `.data`, which only the checksum of a full call sees."""
+    monkeypatch.setattr(_quantize_linear, "MIN_WEIGHTS", 1)
+    model, other = (torch.nn.Sequential(torch.nn.Linear(128, 128)).to(DEVICE, torch.float16) for _ in range(2))
+    forward, _ = remedied(model, ["int4"])
+    assert state_of(model)
+    with torch.no_grad():
+        model(torch.randn(1, 128).to(model[0].weight))
+    assert forward.remedies[0].summary() and state_of(model) is None and state_of(other)

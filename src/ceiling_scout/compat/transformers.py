@@ -3,8 +3,8 @@
 import importlib.metadata
 import pkgutil
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 from ceiling_scout.utils.errors import MissingSymbol
@@ -156,16 +156,3 @@ def checkpoint_options(module: Any) -> dict[str, Any]:
     """What the module passes to `torch.utils.checkpoint`; empty if it checkpoints nothing."""
     own = vars(module)
     return getattr(own.get("_gradient_checkpointing_func"), "keywords", {}) if own.get("gradient_checkpointing") else {}
-
-
-@contextmanager
-def default_loss_picked(module: Any) -> Iterator[None]:
-    """Look the module's loss up now, so that `forward` finds it with no warning logged."""
-    if not hasattr(type(module), "loss_function") or hasattr(module, "_loss_function"):
-        yield
-        return
-    vars(module)["_loss_function"] = module.loss_function
-    try:
-        yield
-    finally:
-        del vars(module)["_loss_function"]

@@ -15,6 +15,7 @@ from torch import nn
 from ceiling_scout.optimizer.patterns.pure_functions import helpers_if_pure
 
 _LIBRARIES = {"torch", "transformers", "einops", "math", "operator", "functools", "itertools", "typing"}
+MIN_CAPACITY = 128  # a number in the code that is this large may be a capacity, which the probe's batch would not meet
 _CONSTANTS = int, float, str, type(None), torch.dtype
 
 
@@ -48,7 +49,7 @@ def _leaves(method: FunctionType) -> bool:
     values = [method.__globals__[name] for name in used if name in method.__globals__]
     if _package(method) not in _LIBRARIES:
         cells = zip(code.co_freevars, method.__closure__ or (), strict=True)
-        values += [cell.cell_contents for name, cell in cells if name != "__class__"]
+        values += [cell.cell_contents for name, cell in cells if name != "__class__"] + _integers_in(method)
     names_a_class = "type" in used or "__class__" in code.co_names or any(isinstance(each, type) for each in values)
     return (
         any(op.opname in ("STORE_GLOBAL", "STORE_DEREF") and op.argval not in code.co_cellvars for op in ops)
@@ -66,10 +67,23 @@ def _is_inert(value: Any) -> bool:
         return _is_inert((value.func, *value.args, *value.keywords.values()))
     if isinstance(value, nn.Module | MethodType):  # somebody else's
         return False
+    if type(value) is int:
+        return value < MIN_CAPACITY
     if isinstance(value, _CONSTANTS) or (isinstance(value, type) and issubclass(value, nn.Module)):  # as for `super`
         return True
     is_a_librarys = (callable(value) or isinstance(value, ModuleType)) and _package(value) in _LIBRARIES
-    return is_a_librarys or (isinstance(value, FunctionType) and helpers_if_pure(value) is not None)
+    if is_a_librarys or not isinstance(value, FunctionType) or (helpers := helpers_if_pure(value)) is None:
+        return is_a_librarys
+    parts = (_integers_in(each) if isinstance(each, FunctionType) else [each] for each in (value, *helpers.values()))
+    return all(each < MIN_CAPACITY for part in parts for each in part if type(each) is int)
+
+
+def _integers_in(function: FunctionType) -> list[int]:
+    defaults = (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values())
+    literals = (
+        op.argval for op in _instructions(function.__code__) if op.opname.startswith(("LOAD_CONST", "LOAD_SMALL"))
+    )
+    return [each for each in (*defaults, *literals) if type(each) is int]
 
 
 def _package(value: Any) -> str:

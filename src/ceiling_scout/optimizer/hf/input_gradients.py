@@ -34,8 +34,7 @@ class NonReentrant:
         self._set(not self._depth)
 
     def find_in(self, model: torch.nn.Module) -> None:
-        hooks = (hook for module in model.modules() for table in hook_tables(module) for hook in table.values())
-        is_hooked = self._depth and any(map(is_input_gradient_hook, hooks))  # else the kinds differ in what they train
+        is_hooked = self._depth and _is_hooked_throughout(model, False)  # else the kinds differ in what they train
         for options in map(checkpoint_options, model.modules() if is_hooked else ()):
             if options.get("use_reentrant"):
                 self._found[id(options)], options["use_reentrant"] = options, False
@@ -43,6 +42,15 @@ class NonReentrant:
     def _set(self, is_reentrant: bool) -> None:
         for options in self._found.values():
             options["use_reentrant"] = is_reentrant
+
+
+def _is_hooked_throughout(module: torch.nn.Module, is_hooked: bool) -> bool:
+    """Whether each checkpoint lies in a model or tower whose own embeddings have the hook."""
+    if hasattr(module, "get_input_embeddings"):
+        hooks = (hook for part in module.modules() for table in hook_tables(part) for hook in table.values())
+        is_hooked = any(map(is_input_gradient_hook, hooks))
+    is_own = is_hooked or not checkpoint_options(module) or hasattr(module, "get_input_embeddings")
+    return is_own and all(_is_hooked_throughout(child, is_hooked) for child in module.children())
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from transformers import PreTrainedConfig
 
 from ceiling_scout.compat.torch import versions_of
 from ceiling_scout.optimizer.hooks import is_users_hook
+from ceiling_scout.optimizer.runtime.weight_cache import has_copies
 
 _HOLDERS = (dict, list, set, PreTrainedConfig)
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -16,9 +17,12 @@ _OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
 
 
 def state_of(model: torch.nn.Module) -> "ModelState | None":
-    """None if a `forward` is the user's own. That may read anything, and only the guards know what."""
+    """None if a `forward` is the user's own. That may read anything, and only the guards know what.
+
+    None too while there are copies of weights, since only a checksum sees a write through `.data`.
+    """
     forwards = (type(each).forward if each is model else each.forward for each in model.modules())
-    return None if any(map(is_users_hook, forwards)) else ModelState(model)
+    return None if has_copies(model) or any(map(is_users_hook, forwards)) else ModelState(model)
 
 
 class ModelState:

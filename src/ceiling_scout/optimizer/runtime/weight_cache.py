@@ -81,6 +81,13 @@ def sharing_checks(checked: set[object] | None) -> Iterator[None]:
         _CHECKED.reset(entered)
 
 
+def has_copies(model: torch.nn.Module) -> bool:
+    with _lock:
+        copied = {address for _, memory in list(_in_use) for address, *_ in memory}
+    plain = (each for each in (*model.parameters(), *model.buffers()) if each.layout == torch.strided) if copied else ()
+    return any(each.data_ptr() in copied for each in plain)
+
+
 def _bring_up_to_date(wanted: Sequence[tuple[_Copies, Sequence[Tensor]]], checksums: Checksums) -> None:
     checked = _CHECKED.get()
     if checked and checked.issuperset(copies for copies, _ in wanted):
