@@ -47,6 +47,8 @@ def attend_to_heads_in_place(graph: GraphModule) -> None:
     """Attention takes heads in any order. Its result may follow theirs, so that must be made contiguous anyway."""
     for attention in graph.graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention):
         moved = fx.only_user(attention)
+        if moved and fx.op_name(moved) == "reshape" and fx.shape(moved) == fx.shape(attention):
+            moved = fx.only_user(moved)
         dense = fx.only_user(moved) if moved and fx.op_name(moved) == "transpose" else None
         if not dense or fx.op_name(dense) not in ("contiguous", "reshape") or fx.example(attention).requires_grad:
             continue
