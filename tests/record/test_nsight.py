@@ -157,3 +157,8 @@ def test_other_peoples_files_add_up(shared):
 def test_run_sends_a_recording_to_trace(cli, tmp_path):
     done = cli("run", export(tmp_path / "a.sqlite"))
     assert done.returncode == 2 and "ceiling-scout trace" in " ".join(done.stderr.split())
+
+
+def test_run_sends_a_saved_plan_to_view(cli):
+    done = cli("run", Path(__file__).parents[1] / "samples" / "plan_v1.json")
+    assert done.returncode == 2 and "ceiling-scout view" in " ".join(done.stderr.split())

@@ -10,6 +10,7 @@ HOW_TO_RECORD = (
     '`prof.export_chrome_trace("trace.json")`, or skip the file: ceiling-scout run SCRIPT.'
 )
 _EXPORT_CSV = "Give the table that `ncu --import FILE --csv --page raw` prints."
+SAVED_RESULT = rb'\s*\{\s*"schema"\s*:\s*\d'
 _UNPACK = "Unpack it and give the .json or .json.gz files inside."
 
 # What the first bytes look like, the endings that such files have, what it is, and what to do.
@@ -26,7 +27,7 @@ _KINDS = (
     (None, ".xplane.pb", "an XLA or TensorFlow profile", HOW_TO_RECORD),
     (rb"(?i:\s*<(!doctype|html))", "", "a web page", "If it was a download, fetch the raw file instead."),
     (rb'\s*\{\s*"schema"\s*:\s*"[^{]*"nodes"', "", "a PyTorch execution trace, which has no times", HOW_TO_RECORD),
-    (rb'\s*\{\s*"schema"\s*:\s*\d', "", "a saved Ceiling Scout result", "Show it with: ceiling-scout view FILE"),
+    (SAVED_RESULT, "", "a saved Ceiling Scout result", "Show it with: ceiling-scout view FILE"),
     (rb"-{10}.*Self CPU", "", "the profiler's printed table", HOW_TO_RECORD),
 )  # fmt: skip
 

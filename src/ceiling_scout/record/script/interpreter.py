@@ -16,6 +16,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from ceiling_scout.record.kineto.foreign import SAVED_RESULT
 from ceiling_scout.record.script import loops
 from ceiling_scout.utils.errors import ScoutError
 from ceiling_scout.utils.runtime import after_fork
@@ -39,7 +40,9 @@ class Script:
         elif not Path(self.target).is_file():
             raise ScoutError(f"There is no script {self.target}. Check the path.")
         elif self.target.lower().endswith(_RECORDINGS):
-            raise ScoutError(f"{self.target} is no script. To read a recording: ceiling-scout trace {self.target}")
+            with Path(self.target).open("rb") as file:
+                command = "view" if re.match(SAVED_RESULT, file.read(64)) else "trace"
+            raise ScoutError(f"{self.target} is no script. To read it: ceiling-scout {command} {self.target}")
 
     def run(self, marks_loops: bool = True) -> int:
         """The exit code that Python would give. A traceback is printed as Python would print it."""
