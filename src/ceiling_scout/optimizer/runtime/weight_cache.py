@@ -20,6 +20,7 @@ from ceiling_scout.compat import torch as private
 from ceiling_scout.compat.fx import mark_sourceless
 from ceiling_scout.compat.torch import unset_fake_temporarily
 from ceiling_scout.kernels.ops.checksum.op import Checksums
+from ceiling_scout.kernels.runtime.device import is_capturing
 from ceiling_scout.optimizer.fx import nodes as fx
 from ceiling_scout.optimizer.fx.effects import is_ever_written
 from ceiling_scout.optimizer.remedy import Runnable
@@ -185,7 +186,7 @@ class DerivedInputs:
             return extended
 
         def supply(*args: Any) -> Any:
-            if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            if is_capturing():
                 return as_traced(*args)  # the user's own CUDA graph would go on replaying stale copies
             with _lock:
                 extended = with_derived(args)
