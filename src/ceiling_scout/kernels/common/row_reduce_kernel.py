@@ -8,6 +8,8 @@ waited too long fills the empty slots itself, and no schedule can deadlock.
 import triton
 import triton.language as tl
 
+from ceiling_scout.kernels.common.constants_kernel import LOG2_E
+
 # Polls of the slots, each a round trip to L2. The interpreter runs one program at a time, so it waits in vain.
 MAX_POLLS = tl.constexpr(1 if triton.knobs.runtime.interpret else 64)
 LOWEST = tl.constexpr(-3.4028234663852886e38)
@@ -60,10 +62,10 @@ def exp(x, PRECISE: tl.constexpr):
     """The hardware's takes x / ln 2, whose rounding shows in float32. So there, whole powers of two come out first."""
     if PRECISE:
         x = tl.where(x < -104, -104, x)
-        twos = tl.floor(x * 1.4426950408889634 + 0.5)
+        twos = tl.floor(x * LOG2_E + 0.5)
         result = tl.exp(x - twos * 0.693359375 + twos * 2.1219444005469057e-4) * tl.exp2(twos)
     else:
-        result = tl.exp2(x * 1.4426950408889634)
+        result = tl.exp2(x * LOG2_E)
     return result
 
 

@@ -9,6 +9,7 @@ from types import FunctionType
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
@@ -30,6 +31,7 @@ ARITHMETIC = frozenset(
 )
 ROW_STATISTICS = frozenset({"mean", "sum", "var", "std", "norm", "linalg_vector_norm", "layer_norm", "rms_norm"})
 CURVES = frozenset({"gelu", "silu", "relu", "tanh", "sigmoid", "erf"})
+_DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d)
 
 
 def called(node: Node) -> str:
@@ -60,6 +62,14 @@ def is_our_op(node: Node) -> bool:
 def is_told_in_place(node: Node) -> bool:
     names = node.target.__code__.co_varnames if isinstance(node.target, FunctionType) else ()
     return bool(node.kwargs.get("inplace") or dict(zip(names, node.args, strict=False)).get("inplace"))
+
+
+def is_idle_dropout(node: Node) -> bool:
+    """Whether it is switched off, or drops nothing. It then returns its input."""
+    if node.target not in _DROPOUTS:
+        return False
+    given = named_arguments(node, {"input": None, "p": 0.5, "training": True})
+    return given["training"] is False or given["p"] == 0
 
 
 def example(node: Node) -> Any:

@@ -5,7 +5,6 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
@@ -14,7 +13,6 @@ from ceiling_scout.kernels.ops.gemv.op import MAX_WEIGHTS, fused_gemv
 from ceiling_scout.kernels.runtime.device import can_launch
 from ceiling_scout.optimizer.fx import nodes as fx
 from ceiling_scout.optimizer.fx.effects import has_no_external_users, no_side_effects_between
-from ceiling_scout.optimizer.fx.nodes import named_arguments
 from ceiling_scout.optimizer.fx.ops import graph_op
 from ceiling_scout.optimizer.fx.replace import inserting_for
 from ceiling_scout.optimizer.fx.values import origin_of
@@ -103,7 +101,7 @@ def _are_settled(weights: list[Node], x: Node) -> bool:
 def _before_idle_steps(x: Node) -> tuple[Node, list[Node]]:
     """Such as the slice that takes the last of one token, ahead of the logits."""
     steps: list[Node] = []
-    while _is_idle_dropout(x) or _is_whole_slice(x):
+    while fx.is_idle_dropout(x) or _is_whole_slice(x):
         x, steps = x.all_input_nodes[0], [x, *steps]
     return x, steps
 
@@ -162,14 +160,10 @@ def _gate(gate: Node, up: Node) -> Ending | None:
 
 def _residual(linear: Node) -> Ending | None:
     chain = [linear]
-    while len(chain[-1].users) == 1 and _is_idle_dropout(user := next(iter(chain[-1].users))):
+    while len(chain[-1].users) == 1 and fx.is_idle_dropout(user := next(iter(chain[-1].users))):
         chain.append(user)
     residual = _other_operand(chain[-1], "add")
     return None if residual is None else ([*chain[1:], *chain[-1].users], {"residual": residual})
-
-
-def _is_idle_dropout(node: Node) -> bool:
-    return node.target is F.dropout and not named_arguments(node, {"input": None, "p": 0, "training": True})["training"]
 
 
 def _other_operand(node: Node, op: str) -> Node | None:

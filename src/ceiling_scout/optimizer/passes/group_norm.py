@@ -76,17 +76,10 @@ def _following(norm: Node) -> tuple[list[Node], str]:
     while (user := fx.only_user(nodes[-1])) and user.all_input_nodes == nodes[-1:] and fx.is_float_tensor(user):
         if fx.called(user) in ("silu", "relu") and not activation:
             activation = fx.called(user)
-        elif not (is_cast(user) or user.target is in_memory_order or _is_idle_dropout(user)):
+        elif not (is_cast(user) or user.target is in_memory_order or fx.is_idle_dropout(user)):
             break
         nodes.append(user)
     return nodes[1:], activation
-
-
-def _is_idle_dropout(node: Node) -> bool:
-    if node.target is not torch.nn.functional.dropout:
-        return False
-    options = fx.named_arguments(node, {"input": None, "p": 0.5, "training": True})
-    return options["training"] is False or options["p"] == 0
 
 
 def _before_shift(add: Node, norm: Node) -> tuple[Node, Node | None]:

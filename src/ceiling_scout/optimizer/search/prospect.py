@@ -9,7 +9,6 @@ from torch.fx import GraphModule, Node
 
 from ceiling_scout.optimizer.fx import nodes as fx
 from ceiling_scout.optimizer.fx.checkpoints import checkpoints_in
-from ceiling_scout.optimizer.fx.dataflow import is_random
 from ceiling_scout.optimizer.fx.effects import written_by
 from ceiling_scout.optimizer.fx.regions import compiled_ops
 
@@ -47,10 +46,6 @@ def _unfused_us(node: Node) -> float:
     if not (name and isinstance(result, Tensor)) or any(call in name for call in _LIBRARY_CALLS):
         return 0
     is_view = fx.is_float_tensor(node) and fx.share_memory([fx.example(each) for each in node.all_input_nodes], result)
-    if (is_view and not written_by(node)) or _is_idle_dropout(node):
+    if (is_view and not written_by(node)) or fx.is_idle_dropout(node):
         return 0
     return LAUNCH_US + 2 * math.prod(map(fx.size_hint, result.shape)) * result.element_size() / BYTES_PER_US
-
-
-def _is_idle_dropout(node: Node) -> bool:
-    return "dropout" in fx.called(node) and not is_random(node)

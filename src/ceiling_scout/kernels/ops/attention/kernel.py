@@ -6,9 +6,9 @@ A tensor [batch, heads, length, HEAD_DIM] comes as (pointer, batch stride, head 
 import triton
 import triton.language as tl
 
+from ceiling_scout.kernels.common.constants_kernel import LOG2_E
 from ceiling_scout.kernels.ops.attention.dropout import drop, random_words, rng_stream
 
-LOG2_E = tl.constexpr(1.4426950408889634)
 SIZES = ["heads", "group", "query_length", "key_length", "l2_heads", "threshold"]  # one build serves all values
 
 

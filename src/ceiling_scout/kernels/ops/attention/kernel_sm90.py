@@ -14,6 +14,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from ceiling_scout.compat.triton import barrier, tma_load, tma_reduce_add
+from ceiling_scout.kernels.common.constants_kernel import LOG2_E
 from ceiling_scout.kernels.common.gluon_sm90 import (
     alloc_mbarriers,
     alloc_smem,
@@ -24,7 +25,7 @@ from ceiling_scout.kernels.common.gluon_sm90 import (
     wait_stage,
 )
 from ceiling_scout.kernels.ops.attention.dropout import drop, negate_dropped, random_words, rng_stream
-from ceiling_scout.kernels.ops.attention.kernel import LOG2_E, SIZES, mask_scores, schedule
+from ceiling_scout.kernels.ops.attention.kernel import SIZES, mask_scores, schedule
 
 
 @gluon.jit

@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
+from ceiling_scout.kernels.common.constants_kernel import LOG2_E
 from ceiling_scout.kernels.common.pdl_kernel import pdl_launch_dependents, pdl_wait
 from ceiling_scout.kernels.ops.decode_attention.parts_kernel import (
-    LOG2_E,
     LOWEST,
     load_block,
     load_heads,

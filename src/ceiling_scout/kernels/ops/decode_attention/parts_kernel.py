@@ -7,7 +7,6 @@ import triton
 import triton.language as tl
 
 LOWEST = tl.constexpr(-1e30)  # finite, so that a block with no key gives zeros
-LOG2_E = tl.constexpr(1.4426950408889634)
 _SCAN = tl.constexpr(1024)  # places of the mask at a time
 
 

@@ -7,10 +7,10 @@ that some token has one, and the GEMM is run again with the two added.
 import triton
 import triton.language as tl
 
+from ceiling_scout.kernels.common.constants_kernel import LOG2_E
 from ceiling_scout.kernels.common.tiles_kernel import halves
 
 HEADROOM = tl.constexpr(40.0)
-LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit(do_not_specialize=["classes"])

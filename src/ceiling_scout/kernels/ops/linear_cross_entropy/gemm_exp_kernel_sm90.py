@@ -14,9 +14,10 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from ceiling_scout.compat.triton import barrier, tma_load, tma_store
+from ceiling_scout.kernels.common.constants_kernel import LOG2_E
 from ceiling_scout.kernels.common.gluon_sm90 import alloc_mbarriers, alloc_stages, invalidate, mma_layout, wait_stage
 from ceiling_scout.kernels.common.tiles_kernel import halves
-from ceiling_scout.kernels.ops.linear_cross_entropy.gemm_exp_kernel import LOG2_E, report_excess
+from ceiling_scout.kernels.ops.linear_cross_entropy.gemm_exp_kernel import report_excess
 
 
 @gluon.jit

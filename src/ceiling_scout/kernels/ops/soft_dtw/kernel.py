@@ -7,6 +7,8 @@ Edges start out as PENDING, and a tile polls those it needs: each value is its o
 import triton
 import triton.language as tl
 
+from ceiling_scout.kernels.common.constants_kernel import LOG2_E
+
 PENDING = tl.constexpr(float("-inf"))
 _INF = tl.constexpr(float("inf"))
 _SIZES = ["pairs", "rows", "columns"]  # the unrolled sweeps are too slow to compile again for each
@@ -108,7 +110,7 @@ def _sweep(distances, above, left, corner, width, gamma, TILE: tl.constexpr):
     previous, last = tl.maximum(lane - 1, 0), tl.full((TILE,), TILE - 1, tl.int32)
     is_first = lane == 0
     gamma = tl.cast(gamma, tl.float32)
-    scale = tl.div_rn(1.4426950408889634, gamma)
+    scale = tl.div_rn(LOG2_E, gamma)
     least, paths = left, tl.full((TILE,), 1, tl.float32)
     corner_paths, bottom, bottom_paths = paths, left, paths
     odds = ()

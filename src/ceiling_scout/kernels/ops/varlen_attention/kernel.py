@@ -7,9 +7,9 @@ dQ has a kernel of its own: on short sequences, computing the scores twice costs
 import triton
 import triton.language as tl
 
+from ceiling_scout.kernels.common.constants_kernel import LOG2_E
 from ceiling_scout.kernels.ops.attention.dropout import drop, random_words, rng_stream
 
-LOG2_E = tl.constexpr(1.4426950408889634)
 FANOUT = tl.constexpr(128)  # of the search for a tile's sequence
 SIZES = ["sequences", "tokens", "heads", "group", "left", "right", "threshold"]  # one build serves all values
 
