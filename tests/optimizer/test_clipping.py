@@ -4,7 +4,8 @@ import copy
 
 import pytest
 import torch
-from small_models import DEVICE
+from imitated_graphs import imitate_graphs
+from small_models import DEVICE, small_net
 from torch import nn, optim
 from torch.nn.utils import clip_grad_norm_
 
@@ -123,3 +124,20 @@ def test_a_step_after_only_some_were_clipped(clipped):
         return job.weights, [weight.grad for weight in job.weights]
 
     torch.testing.assert_close(trained(Job(True)), trained(Job(False)), rtol=1e-4, atol=1e-5)
+
+
+def test_gradients_that_a_cuda_graph_has_lent_wait_too(monkeypatch):
+    imitate_graphs(monkeypatch)
+    model, x = small_net()
+    optimizer = optim.AdamW(model.parameters())
+    undo = install(model, RemediedForward(model, ["fused-optimizer", "cuda-graph"], strict=True, optimizer=optimizer))
+    waited = []
+    for is_viewed in [False] * 4 + [True]:
+        optimizer.zero_grad()
+        model(x).square().sum().backward()
+        _view = model[1].weight.grad[0] if is_viewed else None
+        clip_grad_norm_(model.parameters(), 0.5)
+        waited.append(clipping._waiting is not None)
+        optimizer.step()
+    undo()
+    assert waited == [True] * 4 + [False]

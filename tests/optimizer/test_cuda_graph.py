@@ -160,3 +160,65 @@ def test_a_live_recording_sees_the_ops_of_a_graph():
     workload = record_steps(torch.no_grad()(lambda: outputs.append(model(x))), skip=4, steps=1)
     assert workload.graphs_off and not any(kernel.replayed for op in workload.ops for kernel in op.kernels)
     torch.testing.assert_close(outputs, [expected] * 6)
+
+
+def lenders_of(forward):
+    return [runner._lender for remedy in forward.remedies for runner in getattr(remedy, "_runners", ())]
+
+
+KEEPERS = {
+    "nothing": lambda model, loss: loss.backward(),
+    "the gradients": lambda model, loss: (loss.backward(), [each.grad for each in model.parameters()])[1],
+    "views": lambda model, loss: (loss.backward(), [each.grad.view(-1) for each in model.parameters()])[1],
+    "what autograd.grad returns": lambda model, loss: torch.autograd.grad(loss, list(model.parameters())),
+}
+
+
+@pytest.mark.parametrize("accumulated", [1, 2])
+@pytest.mark.parametrize("keeper", KEEPERS)
+def test_no_replay_overwrites_a_gradient_that_is_held(keeper, accumulated):
+    model, x = small_net()
+    eager = copy.deepcopy(model)
+    forward, undo = remedied(model, ["cuda-graph"])
+    kept, loans = {model: [], eager: []}, 0
+    for each in kept:
+        for step in range(12):
+            held = KEEPERS[keeper if step > 3 else "nothing"](each, each(x * (step + 1)).square().sum())
+            kept[each] += [*(held or ()), *(p.grad.clone() for p in each.parameters() if p.grad is not None)]
+            loans += each is model and lenders_of(forward)[0].loan is not None
+            if step % accumulated == 0:
+                each.zero_grad()
+    undo()
+    torch.testing.assert_close(kept[model], kept[eager], rtol=1e-4, atol=1e-4)
+    assert loans >= (10 if keeper == "nothing" else 1)
+
+
+def test_two_weights_with_the_same_gradient_each_get_their_own():
+    class Summed(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net, self.parts = small_net()[0], torch.nn.ParameterList(torch.randn(8, 32) for _ in range(2))
+
+        def forward(self, x):
+            return self.net(self.parts[0] + self.parts[1] + x)
+
+    model, x = Summed().to(DEVICE), small_net()[1]
+    remedied(model, ["cuda-graph"])
+    for _ in range(5):
+        model.zero_grad()
+        model(x).square().sum().backward()
+    model.parts[0].grad.zero_()
+    assert model.parts[1].grad.any()
+
+
+def test_gradients_outlive_the_plan_and_give_its_pool_back():
+    model, x = small_net()
+    forward, undo = remedied(model, ["cuda-graph"])
+    for _ in range(5):
+        model.zero_grad()
+        model(x).square().sum().backward()
+    grad = model[1].weight.grad
+    values, address = grad.clone(), grad.data_ptr()
+    assert lenders_of(forward)[0].loan.is_held()
+    undo()
+    assert grad is model[1].weight.grad and grad.data_ptr() != address and torch.equal(grad, values)

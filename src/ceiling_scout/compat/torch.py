@@ -132,7 +132,7 @@ CUDA_ONLY = {"clear_cublas_workspaces", "cslt_search"}  # a build for the CPU ha
 
 
 # What the modules that serve several remedies read as they run.
-FOR_CUDA_GRAPHS = ("clear_cublas_workspaces", "storage_from_pointer")
+FOR_CUDA_GRAPHS = ("clear_cublas_workspaces", "storage_from_pointer", "storage_address", "storage_use_count")
 FOR_CACHED_WEIGHTS = ("TracingContext",)
 
 storage_id: Callable[[torch.UntypedStorage], int] = operator.attrgetter("_cdata")

@@ -34,6 +34,7 @@ from ceiling_scout.optimizer.runtime.cudagraph import (
     why_not_capturable,
 )
 from ceiling_scout.optimizer.runtime.fallback import RECOMPUTING
+from ceiling_scout.optimizer.runtime.lent_gradients import Lender
 from ceiling_scout.optimizer.runtime.notices import Notices
 from ceiling_scout.utils.runtime import CUDA_GRAPHS
 from ceiling_scout.utils.user_code import describe_failure
@@ -115,7 +116,7 @@ class GraphRunner:
         self._run, self._fixed, self._is_bucketed, self._notices = run, fixed, is_bucketed, notices
         self._copied = [index for index, stays in enumerate(fixed) if not stays]
         self.replays: dict[Hashable, Replay] = {}
-        self._pool = Pool()
+        self._pool, self._lender = Pool(), Lender()
         self._seen: set[Hashable] = set()  # shapes that have run uncaptured
         self._failures = Counter[Hashable]()
         self._plain_calls = self._moves = 0
@@ -148,10 +149,13 @@ class GraphRunner:
 
     def release(self) -> None:
         with GRAPH_LOCK:
+            self._lender.take_back()
             self.replays.clear()
             self._pool = Pool()
 
     def _replay_for(self, key: Hashable, args: Sequence[Any]) -> Replay | None:
+        if not self._lender.take_back():
+            self.release()
         replay = self.replays.get(key)
         if getattr(replay, "is_outgrown", False):
             self._give_up("its backward passes start from different outputs")
@@ -182,7 +186,8 @@ class GraphRunner:
             self.release()
         try:
             if self._trains:
-                self.replays[key] = TrainingReplay(self._run, args, self._fixed, self._pool, list(seeded.pop()))
+                outputs = list(seeded.pop())
+                self.replays[key] = TrainingReplay(self._run, args, self._fixed, self._pool, outputs, self._lender)
             else:
                 self.replays[key] = InferenceReplay(self._run, args, self._fixed, self._pool)
         except RuntimeError as error:

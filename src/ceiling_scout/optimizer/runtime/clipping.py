@@ -21,6 +21,7 @@ from ceiling_scout.compat.patches import current, patched
 from ceiling_scout.kernels.ops.adam.op import Clip, NormLaunch
 from ceiling_scout.kernels.runtime.device import can_launch
 from ceiling_scout.optimizer.runtime.adam_step import grad_of, is_being_recorded
+from ceiling_scout.optimizer.runtime.lent_gradients import users_of_our_own
 
 _GRAD: Any = Tensor.grad
 _lock = threading.RLock()
@@ -104,7 +105,8 @@ def _tried_first(method: Callable[..., Any], original: Callable[..., Any]) -> Ca
 
 def _holders(grads: list[Tensor]) -> tuple[int, int]:
     """The most references to one of them, and how many other tensors use their memory."""
-    users = sum(map(private.storage_use_count, set(map(private.storage_address, grads))))
+    storages = set(map(private.storage_address, grads))
+    users = sum(map(private.storage_use_count, storages)) - users_of_our_own(storages)
     return max(map(sys.getrefcount, grads)), users - len(grads)
 
 

@@ -1,7 +1,7 @@
 """A captured CUDA graph that behaves like a function: inputs are copied in, and results are copied out.
 
-Nothing lives in a graph's memory between calls, but for activations that await their backward pass. So the graphs for
-all shapes of one function share a pool, which is as large as the largest needs.
+Nothing lives in a graph's memory between calls, but for activations that await their backward pass and gradients on
+loan. So the graphs for all shapes of one function share a pool, which is as large as the largest needs.
 """
 
 import threading
@@ -19,6 +19,7 @@ from ceiling_scout.compat import torch as private
 from ceiling_scout.compat.autograd import WideFunction
 from ceiling_scout.optimizer.remedy import Runnable
 from ceiling_scout.optimizer.runtime.fallback import SHORTCUT, CannotServe
+from ceiling_scout.optimizer.runtime.lent_gradients import GraphGradients, Lender, span_of
 from ceiling_scout.optimizer.runtime.recompute import modes_restored_on_error
 from ceiling_scout.utils.runtime import gc_disabled
 
@@ -77,16 +78,16 @@ class Pool:
         """Blocks that were cut for smaller shapes would lie idle beside those of a much larger one."""
         room = {index: buffer.nbytes for index, buffer in self._buffers.items()}
         return self.handle is None or all(
-            _span(arg) * arg.element_size() <= room.get(index, MIN_SHARED_BYTES * HEADROOM)
+            span_of(arg) * arg.element_size() <= room.get(index, MIN_SHARED_BYTES * HEADROOM)
             for index, arg in enumerate(args)
             if isinstance(arg, Tensor) and not fixed[index]
         )
 
     def buffer_like(self, index: int, tensor: Tensor) -> Tensor:
         with torch.inference_mode(tensor.is_inference()):  # compiled code tells the two kinds apart
-            if self.handle is None and _span(tensor) * tensor.element_size() > MIN_SHARED_BYTES:
-                self._buffers[index] = tensor.new_empty(int(_span(tensor) * HEADROOM))
-            if index not in self._buffers or self._buffers[index].numel() < _span(tensor):
+            if self.handle is None and span_of(tensor) * tensor.element_size() > MIN_SHARED_BYTES:
+                self._buffers[index] = tensor.new_empty(int(span_of(tensor) * HEADROOM))
+            if index not in self._buffers or self._buffers[index].numel() < span_of(tensor):
                 return _with_same_strides(tensor)
             return _on_memory(self._buffers[index].untyped_storage(), tensor, offset=0)
 
@@ -144,10 +145,10 @@ class TrainingReplay(Replay):
     """Two graphs, with the saved activations held between them. `seeded` are the outputs the loss depends on."""
 
     def __init__(
-        self, run: Runnable, args: Sequence[Any], fixed: Sequence[bool], pool: Pool, seeded: list[int]
+        self, run: Runnable, args: Sequence[Any], fixed: Sequence[bool], pool: Pool, seeded: list[int], lender: Lender
     ) -> None:
         super().__init__(args, fixed, pool)
-        self.seeded, self.is_outgrown, inputs = seeded, False, self._inputs(args)
+        self.seeded, self.lender, self.is_outgrown, inputs = seeded, lender, False, self._inputs(args)
         self.trained = [index for index, arg in enumerate(args) if isinstance(arg, Tensor) and arg.requires_grad]
         for index in self.trained:  # new leaves on the same memory: capturing then fires none of the user's hooks
             leaf, is_weight = inputs[index].detach(), type(inputs[index]) is torch.nn.Parameter
@@ -167,12 +168,13 @@ class TrainingReplay(Replay):
             leaves = [inputs[index] for index in self.trained]
             grads = torch.autograd.grad([outputs[index] for index in seeded], leaves, self.seeds, allow_unused=True)
         self.differentiable = [isinstance(output, Tensor) and output.requires_grad for output in outputs]
-        self.outputs, by_dtype = list(map(_unowned, outputs)), dict[torch.dtype, list[int]]()
-        for place, grad in enumerate(grads):
-            if grad is not None:
-                by_dtype.setdefault(grad.dtype, []).append(place)
-        # Each dtype's are copied out in one launch.
-        self.grads = [(places, [_unowned(grads[place]) for place in places]) for places in by_dtype.values()]
+        self.outputs = list(map(_unowned, outputs))
+        self.grads = GraphGradients(
+            list(map(_unowned, grads)),
+            [args[index] for index in self.trained],
+            [*tensors_in(inputs), *self.seeds],
+            self.backward_graph,
+        )
         pool.handle = self.graph.pool()
 
     def __call__(self, args: Sequence[Any]) -> tuple[Any, ...]:
@@ -213,10 +215,7 @@ class _Replayed(WideFunction):
             for index, target in zip(replay.seeded, replay.seeds, strict=True):
                 target.copy_(seeds[index])
             replay.backward_graph.replay()
-            grads: list[Tensor | None] = [None] * len(replay.trained)
-            for places, alike in replay.grads:
-                for place, copy in zip(places, private.foreach_mul(alike, 1), strict=True):
-                    grads[place] = copy
+            grads = replay.lender.hand_over(replay.grads)
         found = list(zip(ctx.places, grads, strict=True))
         if ctx.shortcut:
             ctx.shortcut.grads += [(place, grad) for place, grad in found if place is not None]
@@ -286,12 +285,6 @@ def as_in_a_capture(value: Any) -> Any:
 
 def _on_memory(storage: torch.UntypedStorage, like: Tensor, offset: Any) -> Tensor:
     return torch.empty(0, dtype=like.dtype, device=like.device).set_(storage, offset, like.shape, like.stride())
-
-
-def _span(tensor: Tensor) -> int:
-    """In elements, from its first to its last."""
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    return 1 + sum((size - 1) * stride for size, stride in steps) if tensor.numel() else 0
 
 
 def _dense(tensor: Tensor) -> Tensor:
