@@ -65,3 +65,9 @@ def test_more_than_two_to_the_31_elements():
     x = torch.randn(1, 2**19 + 65, 4096, device="cuda", dtype=torch.bfloat16).mT
     weight = random(4096, 4, dtype=torch.bfloat16)
     assert torch.equal(causal_conv(x, weight)[..., -61:], causal_conv(x[..., -64:], weight)[..., 3:])
+
+    def last_gradients(x):
+        leaf = x.detach().requires_grad_()
+        return torch.autograd.grad(causal_conv(leaf, weight, silu=True), leaf, x)[0][..., -61:]
+
+    assert torch.equal(last_gradients(x), last_gradients(x[..., -64:]))

@@ -225,6 +225,18 @@ def test_more_than_two_to_the_31_elements():
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 300])
+def test_more_than_two_to_the_31_weights(tokens):
+    x, choices, weights, gate_up, down = inputs(tokens, 4, 2, 2048, 1024, torch.bfloat16)
+    stacks = [each.new_zeros(2**9 + 4, *each.shape[1:]) for each in (gate_up, down)]
+    stacks[0][-4:], stacks[1][-4:] = gate_up, down
+    assert stacks[0][:-4].numel() >= 2**31
+    exact = eager(x.double(), choices, weights.double(), gate_up.double(), down.double())
+    found = experts(x, choices + 2**9, weights, *stacks)
+    assert_close_as_eager(found, eager(x, choices, weights, gate_up, down), exact)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [1, 16, 2100])
 def test_in_a_cuda_graph_with_new_routing(tokens):
     given = inputs(tokens, 8, 2, 2048, 768, torch.bfloat16)

@@ -75,10 +75,9 @@ def errors(ours, eager, inputs):
 
 
 def assert_close(ours, eager, inputs):
-    """Eager widens 16-bit inputs to float32. Tensor cores take bfloat16, so there it is credited with one rounding."""
-    rounding = 2**-8 if inputs[0].dtype == torch.bfloat16 else 2**-21
+    """Eager widens 16-bit inputs to float32, and is credited with no less than a few roundings of that."""
     for index, (error, eager_error) in enumerate(errors(ours, eager, inputs)):
-        assert eager_error < 0.2 and error <= 2 * max(eager_error, rounding), (index, error, eager_error)
+        assert eager_error < 0.2 and error <= 2 * max(eager_error, 2**-21), (index, error, eager_error)
 
 
 @each_scan
@@ -149,7 +148,7 @@ gated_delta_rule(q, q, q, g, g, l2norm_eps=1e-6)
 """)
     assert [kernel["name"] for kernel in kernels] == ["scan_prepare", "scan_forward"]
     assert all("wgmma" in kernel["ptx"] and kernel["spilled_bytes"] == 0 for kernel in kernels)
-    assert 2 * (kernels[1]["shared_bytes"] + 1024) <= 228 * 1024  # two programs on an SM
+    assert kernels[1]["shared_bytes"] <= 227 * 1024
 
 
 @pytest.mark.gpu
@@ -161,10 +160,22 @@ def test_the_sizes_of_real_models(ours, eager, inputs, sizes):
 
 @pytest.mark.gpu
 def test_more_than_two_to_the_31_elements():
-    rows, length, heads = 2**5 + 1, 2**13, 64
-    v = torch.randn(rows, length, heads, 128, device=DEVICE, dtype=torch.bfloat16)
-    q, g = v[:, :, :16], -torch.rand(rows, length, heads, device=DEVICE)
+    v = torch.randn(2**5 + 1, 2**13, 64, 128, device=DEVICE, dtype=torch.bfloat16)
+    q, g = v[:, :, :16], -torch.rand(v.shape[:3], device=DEVICE)
     assert math.prod(v.shape) > 2**31
-    out, final = delta(q, q, v, g, -g)
-    last, last_final = delta(q[-1:], q[-1:], v[-1:], g[-1:], -g[-1:])
-    assert torch.equal(out[-1:], last) and torch.equal(final[-1:], last_final)
+    for scan, given in (delta, (q, q, v, g, -g)), (mamba2_scan, (v, -g, g[0, 0], q, q)):
+        last = scan(*(each[-1:] if each.ndim > 1 else each for each in given))
+        assert all(torch.equal(found[-1:], alone) for found, alone in zip(scan(*given), last, strict=True))
+
+
+@pytest.mark.gpu
+def test_gradients_through_more_than_two_to_the_31_values_of_state():
+    """The backward pass keeps each chunk's state, of 256 x 128 values here."""
+    v = torch.randn(2**4 + 1, 2**12, 32, 128, device=DEVICE, dtype=torch.bfloat16)
+    q, g = torch.cat([v[:, :, :1], v[:, :, 1:2]], -1), -torch.rand(v.shape[:3], device=DEVICE)
+
+    def gradients(rows):
+        leaves = [each[rows].detach().requires_grad_() for each in (q, q, v, g, -g)]
+        return [each[-1:].clone() for each in torch.autograd.grad(delta(*leaves)[0], leaves, v[rows])]
+
+    torch.testing.assert_close(gradients(slice(None)), gradients(slice(-1, None)))

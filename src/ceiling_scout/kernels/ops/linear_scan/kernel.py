@@ -25,10 +25,14 @@ from ceiling_scout.kernels.ops.linear_scan.tiles_kernel import (
     gates,
     load_factor,
     load_scalars,
+    load_square,
     load_tokens,
     scales,
+    split,
     state_tile,
+    store_square,
     store_tokens,
+    transposed,
 )
 
 
@@ -37,11 +41,17 @@ def _invert(lower, CHUNK: tl.constexpr, DTYPE: tl.constexpr):
     """inverse(I - lower) - I, by block substitution: each round doubles the diagonal blocks that are inverted."""
     rows, columns = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
     inverse = tl.where(rows == columns, 1, tl.where(rows ^ 1 == columns, lower, 0))
-    lower = lower.to(DTYPE)
+    terms = split(lower, DTYPE, 2)
     for level in tl.static_range(1, 6):
         if 2 ** (level + 1) <= CHUNK:
-            narrow = inverse.to(DTYPE)
-            inverse = dot(tl.where((rows >> level) ^ 1 == columns >> level, dot(narrow, lower), 0), narrow, inverse)
+            narrow = split(inverse, DTYPE, 1)
+            joined = tl.where((rows >> level) ^ 1 == columns >> level, dot(narrow, (terms[0],)), 0)
+            inverse += dot(split(joined, DTYPE, 1), narrow)
+    if DTYPE != tl.float32:  # one step of Newton's method doubles the bits that are right
+        narrow = split(inverse, DTYPE, 1)
+        inverse = narrow[0].to(tl.float32)
+        residual = tl.where(rows == columns, 0, dot(narrow, terms) - inverse)
+        inverse += dot(split(residual * 2.0**10, DTYPE, 1), narrow) * 2.0**-10  # else it would be subnormal
     return tl.where(rows == columns, 0, inverse)
 
 
@@ -49,7 +59,8 @@ def _invert(lower, CHUNK: tl.constexpr, DTYPE: tl.constexpr):
 def scan_prepare(
     Q, K, Gate, Beta, Rate, GateBias, Scores, Inverses, FactorValues,
     gate_batch, gate_token, gate_head, beta_batch, beta_token, beta_head, length, scale, eps, low, high,
-    HEADS: tl.constexpr, GROUP: tl.constexpr, CHUNK: tl.constexpr, NORMALIZE: tl.constexpr, SOFTPLUS: tl.constexpr,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, CHUNK: tl.constexpr, TERMS: tl.constexpr, OUT_TERMS: tl.constexpr,
+    NORMALIZE: tl.constexpr, SOFTPLUS: tl.constexpr,
 ):  # fmt: skip
     DTYPE: tl.constexpr = Scores.dtype
     program, chunks = tl.program_id(0), tl.cdiv(length, CHUNK)
@@ -70,20 +81,21 @@ def scan_prepare(
     tl.store(factor(FactorValues, index, WRITE, CHUNK), weight * until_end)
     tl.store(factor(FactorValues, index, DECAY, CHUNK), since_start)
     between *= weight[None, :]
-    Scores.store([index * CHUNK, 0], (dot(q, k.T) * between * q_scale[:, None]).to(DTYPE))
+    store_square(Scores, index, dot((q,), (k.T,)) * between * q_scale[:, None], OUT_TERMS)
     if Beta is not None:
         tl.store(factor(FactorValues, index, READ, CHUNK), k_scale * since_start)
         lower = tl.where(tokens[:, None] > tokens[None, :], similarities * between * -k_scale[:, None], 0)
         # Wherever the recurrence is stable these values are of order 1, so float16's three more bits come free.
         inverse = _invert(lower, CHUNK, tl.float16 if q.dtype == tl.bfloat16 else tl.float32)
-        Inverses.store([index * CHUNK, 0], inverse.to(DTYPE))
+        store_square(Inverses, index, inverse, TERMS)
 
 
 @triton.jit(do_not_specialize=["length"])
 def scan_forward(
     Q, K, V, Skip, Scores, Inverses, Factors, FactorValues, Initial, Final, Out, States, Updates, length,
-    HEADS: tl.constexpr, GROUP: tl.constexpr, CHUNK: tl.constexpr, KEY_DIM: tl.constexpr, BLOCK_K: tl.constexpr,
-    VALUE_DIM: tl.constexpr, BLOCK_V: tl.constexpr, KEY_MAJOR: tl.constexpr, STAGES: tl.constexpr,
+    HEADS: tl.constexpr, GROUP: tl.constexpr, CHUNK: tl.constexpr, TERMS: tl.constexpr, OUT_TERMS: tl.constexpr,
+    KEY_DIM: tl.constexpr, BLOCK_K: tl.constexpr, VALUE_DIM: tl.constexpr, BLOCK_V: tl.constexpr,
+    KEY_MAJOR: tl.constexpr, STAGES: tl.constexpr,
 ):  # fmt: skip
     """For the backward pass it writes each chunk's S and U to `States` and `Updates`, and no `Out` or `Final`."""
     DTYPE: tl.constexpr = Scores.dtype
@@ -101,24 +113,23 @@ def scan_forward(
     for chunk in tl.range(chunks, num_stages=STAGES):
         index, start = sequence * chunks + chunk, chunk * CHUNK
         k = load_tokens(K, batch, start, head // GROUP, 0).to(DTYPE)
-        update = load_tokens(V, batch, start, head, column).T.to(tl.float32)
-        narrow = state.to(DTYPE)
-        if Inverses is not None:
-            update -= dot(narrow, k.T) * load_factor(Factors, index, READ)
-            update = dot(update, Inverses.load([index * CHUNK, 0]).T, update)
-        if Out is not None:
-            q = load_tokens(Q, batch, start, head // GROUP, 0).to(DTYPE)
-            out = dot(narrow, q.T) * load_factor(Factors, index, QUERY)
-            if Skip is not None:
-                out += update * skip
-            out = dot(update, Scores.load([index * CHUNK, 0]).T, out)
+        update = load_tokens(V, batch, start, head, column).T
         if States is not None:
-            store_tokens(States, narrow, index, column, 0, 0)
+            store_tokens(States, state, index, column, 0, 0)
+        if Inverses is not None:
+            update -= dot(split(state, DTYPE), (k.T,)) * load_factor(Factors, index, READ)
+            update += dot(split(update, DTYPE), transposed(load_square(Inverses, index, CHUNK, TERMS)))
         if Updates is not None:
             store_tokens(Updates, update.T, batch, start, head, column)
-        state = dot(update * load_factor(Factors, index, WRITE), k, state * chunk_decay(FactorValues, index, CHUNK))
         if Out is not None:
+            q = load_tokens(Q, batch, start, head // GROUP, 0).to(DTYPE)
+            out = dot(split(state, DTYPE, OUT_TERMS), (q.T,)) * load_factor(Factors, index, QUERY)
+            if Skip is not None:
+                out += update * skip
+            out += dot(split(update, DTYPE, OUT_TERMS), transposed(load_square(Scores, index, CHUNK, OUT_TERMS)))
             store_tokens(Out, out.T, batch, start, head, column)
+        written = dot(split(update * load_factor(Factors, index, WRITE), DTYPE), (k,))
+        state = state * chunk_decay(FactorValues, index, CHUNK) + written
     if Final is not None:
         place, in_state = state_tile(sequence, values, keys, KEY_DIM, VALUE_DIM, KEY_MAJOR)
         tl.store(Final + place, state, in_state)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ceiling_scout.catalog import ALIGNMENT_BYTES
 from ceiling_scout.kernels.common.pdl import pdl_options, supports_pdl
-from ceiling_scout.kernels.runtime.device import is_hopper, is_tma_aligned, next_power_of_two, num_sms, tma_descriptor
+from ceiling_scout.kernels.runtime.device import is_hopper, is_tma_aligned, next_power_of_two, tma_descriptor
 from ceiling_scout.kernels.runtime.library import define_op
 
 NUM_TENSORS = 9  # the first fields of `Scan`
@@ -75,26 +75,24 @@ def _has_room(scan: Scan) -> bool:
     return is_hopper(scan.v.device) and _key_block(scan) <= 128
 
 
+def _chunk_size(scan: Scan) -> int:
+    """With no tensor cores, small chunks do less work."""
+    return 16 if _operand_dtype(scan) == torch.float32 else 64 if _has_room(scan) else 32
+
+
 def _walk_config(scan: Scan) -> Config:
-    """With two stages, two programs fit on an SM."""
     if _operand_dtype(scan) == torch.float32:
         return Config(16, 8, 1)
-    if not is_hopper(scan.v.device):
-        return Config(32, 8, 1)
-    batch, _, heads, value_dim = scan.v.shape
-    is_alone = batch * heads * -(-value_dim // 64) <= num_sms(scan.v.device)
-    return Config(64, 4, 2 + is_alone if _has_room(scan) else 1)
+    return Config(64, 4, 2) if _has_room(scan) else Config(16, 4, 1)
 
 
 def _gradients_config(scan: Scan) -> Config:
-    if _operand_dtype(scan) == torch.float32:
-        return Config(16, 4, 1)
-    return Config(64, 4, 2) if _has_room(scan) else Config(32, 8, 1)
+    return Config(32, 4, 1) if _chunk_size(scan) == 64 else Config(16, 4, 1)
 
 
 def _prepare_options(scan: Scan) -> dict[str, int]:
     """So that three programs fit on an SM."""
-    return {"maxnreg": 168} if _has_room(scan) and _operand_dtype(scan) == torch.bfloat16 else {}
+    return {"maxnreg": 168} if _chunk_size(scan) == 64 else {}
 
 
 def _dense(scan: Scan) -> Scan:
@@ -144,21 +142,26 @@ def _tiles(tensor: Tensor | None, rows: int, columns: int) -> Any:
 class _Chunks:
     """One call's chunks, with what `scan_prepare` makes for each. States of chunks are (chunk, values, 1, keys)."""
 
-    def __init__(self, scan: Scan) -> None:
+    def __init__(self, scan: Scan, out_dtype: torch.dtype) -> None:
         from ceiling_scout.kernels.ops.linear_scan.kernel import scan_prepare
 
         self.scan, (batch, self.length, heads, _), dtype = scan, scan.v.shape, _operand_dtype(scan)
-        self.size = size = 64 if dtype == torch.bfloat16 else 16  # with no tensor cores, small chunks do less work
+        self.size = size = _chunk_size(scan)
+        terms = 3 if dtype == torch.bfloat16 else 1
+        self.terms = {"OUT_TERMS": 1 if out_dtype == dtype else terms, "TERMS": terms}
         self.count, self.sizes = batch * heads * -(-self.length // size), _heads(scan) | {"CHUNK": size}
         self.q, self.k = (_tiles(_for_tma(each), size, _key_block(scan)) for each in (scan.q, scan.k))
         self.squares = [
-            tma_descriptor(scan.v.new_empty(self.count * size, size, dtype=dtype), [size, size]) if is_needed else None
-            for is_needed in (True, scan.beta is not None)
+            tma_descriptor(scan.v.new_empty(self.count * each * size, size, dtype=dtype), [size, size])
+            if each
+            else None
+            for each in (self.terms["OUT_TERMS"], 0 if scan.beta is None else terms)
         ]
         self.factors = scan.v.new_empty(self.count * _NUM_FACTORS, size, dtype=torch.float32)
         scan_prepare[(self.count,)](
             self.q, self.k, scan.gate, scan.beta, scan.rate, scan.gate_bias, *self.squares, self.factors,
-            *_strides(scan.gate, scan.beta), self.length, **_gating(scan), **self.sizes, **_prepare_options(scan),
+            *_strides(scan.gate, scan.beta), self.length, **_gating(scan), **self.sizes, **self.terms,
+            **_prepare_options(scan),
         )  # fmt: skip
 
     def walk(
@@ -170,7 +173,7 @@ class _Chunks:
             self.q, self.k, _tiles(values, size, block_v), scan.skip, *self.squares,
             tma_descriptor(self.factors, [1, size]), self.factors, first, last, _tiles(results, size, block_v),
             _tiles(states, block_v, _key_block(scan)), *(_tiles(each, size, block_v) for each in more), self.length,
-            **self.sizes, **_state_tiles(scan, block_v), STAGES=stages, num_warps=num_warps,
+            **self.sizes, **self.terms, **_state_tiles(scan, block_v), STAGES=stages, num_warps=num_warps,
         )  # fmt: skip
 
 
@@ -198,7 +201,7 @@ def _launch_forward(*args: Any) -> tuple[Tensor, Tensor]:
     if scan.v.shape[1] == 1 and scan.state is not None:
         return _step(scan, final), final
     out = _empty_for_tma(scan.v, scan.v.shape, scan.dtype)
-    _Chunks(scan).walk(scan_forward, _for_tma(scan.v), scan.state, final, out, None, None)
+    _Chunks(scan, scan.dtype).walk(scan_forward, _for_tma(scan.v), scan.state, final, out, None, None)
     return out.contiguous(), final
 
 
@@ -227,11 +230,11 @@ def _launch_backward(grad_out: Tensor, grad_final: Tensor, *args: Any) -> list[T
     from ceiling_scout.kernels.ops.linear_scan.kernel import scan_forward
 
     scan = _dense(Scan(*args))
-    _, k, v, gate, beta, rate, gate_bias, _, state = scan[:9]
-    chunks, (block_v, num_warps, stages), dtype = _Chunks(scan), _gradients_config(scan), _operand_dtype(scan)
+    (_, k, v, gate, beta, rate, gate_bias, _, state), wide = scan[:9], torch.float32
+    chunks, (block_v, num_warps, stages), dtype = _Chunks(scan, wide), _gradients_config(scan), _operand_dtype(scan)
     v, grad_out, key_dim, block_k = _for_tma(v), _for_tma(grad_out), k.shape[-1], _key_block(scan)
-    states, grad_states = (_empty_for_tma(v, (chunks.count, v.shape[-1], 1, key_dim), dtype) for _ in range(2))
-    updates, grad_v = v if beta is None else _empty_for_tma(v, v.shape, dtype), _empty_for_tma(v, v.shape, dtype)
+    states, grad_states = (_empty_for_tma(v, (chunks.count, v.shape[-1], 1, key_dim), wide) for _ in range(2))
+    updates, grad_v = v if beta is None else _empty_for_tma(v, v.shape, wide), _empty_for_tma(v, v.shape, wide)
     grad_state = v.new_empty(scan.state_shape, dtype=torch.float32)
     grad_q, grad_k = (_empty_for_tma(v, (*gate.shape, key_dim), dtype) for _ in range(2))
     grad_gate, grad_weight, grad_skip = (v.new_empty(gate.shape, dtype=torch.float32) for _ in range(3))

@@ -1,4 +1,8 @@
-"""What the scan's kernels share: each token's gates, a chunk's decays, and tiles by TMA."""
+"""What the scan's kernels share: each token's gates, a chunk's decays, tiles by TMA, and MMAs as exact as float32.
+
+Eager runs a scan in float32 whatever its inputs, and returns the state so. To match that on the tensor cores, a
+float32 operand is split into three bfloat16 terms. The inputs are one term, so most GEMMs take three MMAs.
+"""
 
 import triton
 import triton.language as tl
@@ -12,9 +16,51 @@ NUM_FACTORS = tl.constexpr(4)
 
 
 @triton.jit
-def dot(a, b, acc=None):
-    """In the dtype of `b`, and never in TF32."""
-    return tl.dot(a.to(b.dtype), b, acc, input_precision="ieee" if b.dtype == tl.float32 else None)
+def split(x, DTYPE: tl.constexpr, TERMS: tl.constexpr = 3):
+    """Tiles of that dtype whose sum is x, the largest first."""
+    terms = (x.to(DTYPE),)
+    if x.dtype != DTYPE and DTYPE != tl.float32:
+        for _ in tl.static_range(1, TERMS):
+            x -= terms[len(terms) - 1].to(x.dtype)
+            terms += (x.to(DTYPE),)
+    return terms
+
+
+@triton.jit
+def transposed(terms):
+    result = ()
+    for index in tl.static_range(len(terms)):
+        result += (terms[index].T,)
+    return result
+
+
+@triton.jit
+def dot(a, b):
+    """Of two split tiles, and never in TF32. Tensor cores truncate as they add, so the small terms go first."""
+    ORDERS: tl.constexpr = len(a) if len(a) > len(b) else len(b)
+    acc = None
+    for order in tl.static_range(ORDERS - 1, -1, -1):
+        for left in tl.static_range(order + 1):
+            if left < len(a) and order - left < len(b):
+                acc = tl.dot(
+                    a[left], b[order - left], acc, input_precision="ieee" if a[0].dtype == tl.float32 else None
+                )
+    return acc
+
+
+@triton.jit
+def store_square(Squares, index, square, TERMS: tl.constexpr):
+    terms = split(square, Squares.dtype, TERMS)
+    for term in tl.static_range(TERMS):
+        Squares.store([(index * TERMS + term) * square.shape[0], 0], terms[term])
+
+
+@triton.jit
+def load_square(Squares, index, CHUNK: tl.constexpr, TERMS: tl.constexpr):
+    terms = ()
+    for term in tl.static_range(TERMS):
+        terms += (Squares.load([(index * TERMS + term) * CHUNK, 0]),)
+    return terms
 
 
 @triton.jit
@@ -84,9 +130,9 @@ def _inverse_norms(products, eps):
 @triton.jit
 def scales(q, k, eps, NORMALIZE: tl.constexpr):
     """What takes each query and key to unit length, and the products of the keys."""
-    similarities = dot(k, k.T)
+    similarities = dot((k,), (k.T,))
     if NORMALIZE:
-        q_scale, k_scale = _inverse_norms(dot(q, q.T), eps), _inverse_norms(similarities, eps)
+        q_scale, k_scale = _inverse_norms(dot((q,), (q.T,)), eps), _inverse_norms(similarities, eps)
     else:
         q_scale = tl.full((q.shape[0],), 1, tl.float32)
         k_scale = q_scale
