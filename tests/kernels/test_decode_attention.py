@@ -3,6 +3,7 @@ import torch
 import torch.nn.functional as F
 from kernel_checks import DEVICE, DTYPES, assert_close_as_eager, compiled_for_hopper, random
 
+from ceiling_scout.kernels.common.pdl import pdl_fence
 from ceiling_scout.kernels.ops.decode_attention import op
 from ceiling_scout.kernels.ops.decode_attention.op import attend, reference, rotate_store_attend, store_and_attend
 from ceiling_scout.kernels.ops.gemv.op import fused_gemv
@@ -117,6 +118,7 @@ def test_layers_of_dependent_launches_in_a_graph(batch, heads, size):
 
     def layers(wait):
         y = x.clone()
+        pdl_fence(x.device)
         for _ in range(4):
             found = fused_gemv(y, weights, [None] * 3, norm="rms", eps=1e-6, is_settled=True)
             q, key, value = (each.view(batch, -1, 1, size) for each in found)

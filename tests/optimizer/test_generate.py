@@ -17,10 +17,11 @@ from rewriting import without_code_generation
 from small_models import DEVICE, VOCABULARY, decoder, padding_mask, randomized, remedied, tokens
 
 from ceiling_scout.optimizer import plan
-from ceiling_scout.optimizer.hf import decode_loop, decode_step, generate, other_batches, static_cache
+from ceiling_scout.optimizer.hf import decode_loop, decode_step, early_reads, generate, other_batches, static_cache
 from ceiling_scout.optimizer.hf.model_state import state_of
 from ceiling_scout.optimizer.install import RemediedForward, plan_of, running
 from ceiling_scout.optimizer.passes import _quantize_linear
+from ceiling_scout.optimizer.passes import static_cache as remedy
 from ceiling_scout.optimizer.pipeline import known_remedies
 from ceiling_scout.optimizer.search import strategy
 from ceiling_scout.optimizer.search.generation import Shortener
@@ -687,3 +688,26 @@ def test_a_model_with_quantized_copies_is_never_taken_for_unchanged(monkeypatch)
     with torch.no_grad():
         model(torch.randn(1, 128).to(model[0].weight))
     assert forward.remedies[0].summary() and state_of(model) is None and state_of(other)
+
+
+@pytest.mark.parametrize("change", [None, "written", "computed"])
+def test_only_what_was_there_before_the_fence_is_read_early(change, monkeypatch):
+    model, steps = decoder(dtype=torch.float16, use_cache=True, num_hidden_layers=1), []
+    layer, allow = model.model.layers[0], early_reads.allow_early_reads
+    mlp, attention = layer.mlp.forward, layer.self_attn.forward
+    if change == "written":
+        layer.mlp.forward = lambda x: (layer.mlp.down_proj.weight.mul_(1), mlp(x))[1]
+    elif change == "computed":
+        query = layer.self_attn.q_proj
+
+        def late_tables(hidden_states, position_embeddings, **rest):
+            factor = query(hidden_states * 2)[..., :1].sign()
+            return attention(hidden_states, tuple(each * factor for each in position_embeddings), **rest)
+
+        layer.self_attn.forward = late_tables
+    monkeypatch.setattr(remedy, "allow_early_reads", lambda graph: allow(graph) or steps.append(graph))
+    pair(model, KERNELS)[0].generate(tokens(1, 4), max_new_tokens=2, min_new_tokens=2)
+    nodes = [node for node in steps[0].graph.nodes if node.target in (*early_reads._EARLY, early_reads.pdl_fence)]
+    waiting = [node.name for node in nodes[1:] if not node.kwargs.get("is_settled")]
+    assert nodes[0].target is early_reads.pdl_fence and len(nodes) >= 7 and len(waiting) == bool(change)
+    assert not change or waiting[0].startswith("few_rows" if change == "written" else "rotate_store")

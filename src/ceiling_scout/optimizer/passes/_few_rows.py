@@ -15,13 +15,11 @@ from ceiling_scout.optimizer.fx import nodes as fx
 from ceiling_scout.optimizer.fx.effects import has_no_external_users, no_side_effects_between
 from ceiling_scout.optimizer.fx.ops import graph_op
 from ceiling_scout.optimizer.fx.replace import inserting_for
-from ceiling_scout.optimizer.fx.values import origin_of
 from ceiling_scout.optimizer.patterns.activations import activations_after
 from ceiling_scout.optimizer.patterns.linear import Linear
 from ceiling_scout.optimizer.patterns.norms import norm_ending_at
 from ceiling_scout.optimizer.patterns.projections import input_of, projections
 from ceiling_scout.optimizer.runtime.cudagraph import DECODE_STEP
-from ceiling_scout.optimizer.runtime.weight_cache import is_written_in_graph
 
 _ALWAYS_FEW = 4  # rows. More are taken only as a batch of single tokens
 
@@ -82,7 +80,7 @@ def fuse(layers: dict[Node, Linear], quantize: Callable[..., list[Node]] | None 
         kind = "rms" if norm.rms else "layer"
         options |= {"norm": kind, "norm_weight": norm.weight, "norm_bias": norm.bias, "eps": norm.eps}
         x, replaced = norm.input, replaced + norm.nodes + steps
-    options |= format | {"is_settled": _are_settled(weights, x)}
+    options |= format
     with inserting_for(place):
         fused = fx.call(place.graph, few_rows_linear, x, weights, biases, quantized, **options)
         for index, result in enumerate(ending[-1:] or linears):
@@ -91,11 +89,6 @@ def fuse(layers: dict[Node, Linear], quantize: Callable[..., list[Node]] | None 
             result.replace_all_uses_with(part)
     fx.remove(replaced)
     return True
-
-
-def _are_settled(weights: list[Node], x: Node) -> bool:
-    """Whether any write to them is over. The kernel that makes `x` comes between, unless `x` is the caller's."""
-    return origin_of(_before_idle_steps(x)[0]).op != "placeholder" and not any(map(is_written_in_graph, weights))
 
 
 def _before_idle_steps(x: Node) -> tuple[Node, list[Node]]:

@@ -5,7 +5,6 @@ It acts ahead of the remedies for norms and RoPE, since it takes over those of t
 
 import operator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -17,14 +16,14 @@ from ceiling_scout.optimizer.fx import nodes as fx
 from ceiling_scout.optimizer.fx.effects import has_no_external_users, no_side_effects_between
 from ceiling_scout.optimizer.fx.nodes import named_arguments, size_hint
 from ceiling_scout.optimizer.fx.replace import inserting_for, substitute
-from ceiling_scout.optimizer.fx.values import are_interchangeable, origin_of
+from ceiling_scout.optimizer.fx.values import are_interchangeable
 from ceiling_scout.optimizer.passes._kernel_remedy import KernelRemedy
 from ceiling_scout.optimizer.patterns.norms import norm_ending_at
 from ceiling_scout.optimizer.patterns.rotary import RotarySite, rotary_ending_at
 
 _ATTEND = torch.ops.ceiling_scout.decode_attention.default
 _STORE_AND_ATTEND = torch.ops.ceiling_scout.store_and_attend.default
-_ROTATE_STORE_ATTEND = torch.ops.ceiling_scout.rotate_store_attend.default
+ROTATE_STORE_ATTEND = torch.ops.ceiling_scout.rotate_store_attend.default
 _PARAMETERS = dict.fromkeys(("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa"))
 
 
@@ -59,9 +58,8 @@ def _replace(node: Node) -> bool:
         if writes and (heads := _rotated_heads(q, node, writes)):
             query, key = heads
             stored = (key.source(), writes[1].args[3], writes[0].args[2])
-            before: tuple[Any, ...] = (query.rotary.cos, query.rotary.sin, query.weight, key.weight, query.eps)
-            before += (_is_settled([keys, values, mask, stored[2], *before], query.input, min(writes)),)
-            new = fx.call(node.graph, _ROTATE_STORE_ATTEND, query.source(), keys, values, mask, scale, *stored, *before)
+            before = (query.rotary.cos, query.rotary.sin, query.weight, key.weight, query.eps)
+            new = fx.call(node.graph, ROTATE_STORE_ATTEND, query.source(), keys, values, mask, scale, *stored, *before)
             replaced |= {*query.nodes, *key.nodes}
         else:
             scale *= _drop_scaling(q, node)
@@ -107,13 +105,6 @@ def _rotated_heads(q: Node, reader: Node, writes: list[Node]) -> list[_Heads] | 
         and no_side_effects_between(min(both[0].nodes + both[1].nodes), min(writes))
     )
     return both if fits else None
-
-
-def _is_settled(operands: list[Any], q: Node, write: Node) -> bool:
-    """Whether they are all there before the kernel that makes the queries starts."""
-    projection = origin_of(q)
-    are_earlier = all(origin_of(each) < projection for each in operands if isinstance(each, Node))
-    return projection.op != "placeholder" and are_earlier and no_side_effects_between(projection, write)
 
 
 def _with_norm(heads: _Heads) -> _Heads | None:

@@ -10,6 +10,7 @@ from torch.fx import GraphModule
 from ceiling_scout.compat.torch import FOR_CUDA_GRAPHS, require_symbols
 from ceiling_scout.compat.transformers import require_generation_loops, takes_static_cache
 from ceiling_scout.optimizer.fx import nodes as fx
+from ceiling_scout.optimizer.hf.early_reads import allow_early_reads
 from ceiling_scout.optimizer.hf.other_batches import compile_for_other_batches
 from ceiling_scout.optimizer.hf.prologue import fuse_prologue
 from ceiling_scout.optimizer.remedy import Remedy, Runnable, model_device
@@ -55,6 +56,8 @@ class StaticCache(Remedy):
     def rewrite(self, graph: GraphModule) -> None:
         if DECODE_STEP.get():
             fuse_prologue(graph)
+            if not self.before_a_compiler:
+                allow_early_reads(graph)
 
     def build(self, run: Runnable, graph: GraphModule, example_inputs: Sequence[Any]) -> Runnable:
         cold = [graph] if DECODE_STEP.get() and not self.before_a_compiler else []

@@ -131,12 +131,12 @@ _op = define_op(
 _storing_op = define_op(f"store_and_attend({_STORING}) -> Tensor", _launch, _allocate)
 rotate_store_attend = define_op(
     f"rotate_store_attend({_STORING}, Tensor cos, Tensor sin, Tensor? q_weight, Tensor? key_weight, float? eps, "
-    "bool is_settled) -> Tensor",
+    "bool is_settled=False) -> Tensor",
     _launch,
     _allocate,
 )
 """`store_and_attend`, after RoPE of q and the new key. cos and sin hold one row, or one for each of the batch.
 
-With an `eps`, each head first goes through an RMSNorm with those weights. `is_settled` promises that a kernel
-still running can write only to q and the new key and value. Ask `is_supported` first.
+With an `eps`, each head first goes through an RMSNorm with those weights. `is_settled` promises a `pdl_fence`
+since the last write to anything but q and the new key and value. Ask `is_supported` first.
 """

@@ -35,7 +35,7 @@ def fused_gemv(
     """`activation(linear(norm(x)))` for each weight, with no checks. `norm` is "rms", "layer" or empty.
 
     If `gated`, there are two weights and one result: the second's output multiplies the first's activation.
-    `residual` is added to a lone result. `is_settled` promises that no kernel still running writes to the weights.
+    `residual` is added to a lone result. `is_settled` promises a `pdl_fence` since the last write to the weights.
     `quantized` holds the tensors of the weights stacked, in that `format`, and is read in their place.
     """
     operands = [each for each in (x, *biases, residual, *(() if format else weights)) if each is not None]
