@@ -103,6 +103,10 @@ GATHER_SCATTER = Pattern(
 # A row is one choice of one token. Rows are numbered in 32 bits, with their padding.
 EXPERTS = Pattern("experts", None, "experts", "experts", FLOATS, max_rows=2**30)
 GROUP_NORM = Pattern("group-norm", None, "group-norm", None, FLOATS, max_width=8192, inference_only=True)  # channels
+ADAPTIVE_NORM = Pattern("adaptive-norm", None, "adaptive-norm", max_width=NORM.max_width, inference_only=True)
+INTERLEAVED_ROTARY = Pattern(
+    "interleaved-rotary", None, "interleaved-rotary", max_width=ROTARY.max_width, inference_only=True
+)
 # The width is that of a key. With a wider one the state does not fit in registers.
 LINEAR_SCAN = Pattern("linear-scan", "scan-fallback", "linear-scan", None, FLOATS, max_width=256)
 CAUSAL_CONV = Pattern("causal-conv", None, "causal-conv", None, FLOATS, max_width=16)  # taps, which are unrolled

@@ -79,6 +79,17 @@ def rotary(self, x):
     return q @ k.mT / 8
 
 
+def interleaved_rotary(self, x):
+    q = F.rms_norm(self.first(x).unflatten(-1, (1, WIDTH)), (WIDTH,), self.gain, 1e-6)
+    even, odd = q.reshape(*q.shape[:-1], -1, 2).unbind(-1)
+    return q * x[:1, :, None].cos() + torch.stack([-odd, even], -1).flatten(3) * x[:1, :, None].sin()
+
+
+def adaptive_norm(self, x):
+    gate, scale, shift = (layer(x[:, :1]) for layer in (self.first, self.second, self.first))
+    return F.layer_norm(x + gate * self.second(x), (WIDTH,)) * (1 + scale) + shift
+
+
 def loss(self, x):
     return F.cross_entropy(self.odd(x).float().view(-1, 37), x.flatten(0, 1)[:, :37].argmax(-1))
 
@@ -164,6 +175,8 @@ CASES = [
     ("lora", lambda self, x: self.first(x) + self.up(self.down(x)) * 2, True, "lora_linear"),
     ("matrix-vector", lambda self, x: gated_mlp(self, rms(self, x[:, -1:])), False, "gated = True"),
     ("fused-norm", lambda self, x: self.second(rms(self, x + self.first(x))), True, "add_norm"),
+    ("adaptive-norm", adaptive_norm, False, "add_norm_modulate"),
+    ("interleaved-rotary", interleaved_rotary, False, "norm_join_rotate"),
     ("gated-linear", gated_mlp, True, "gated_layers"),
     ("linear-act", lambda self, x: self.second(F.gelu(self.first(x))), True, "activated_layer"),
     ("gemm-epilogue", lambda self, x: self.second(F.relu(self.first(x))), False, "linear_with_epilogue"),

@@ -246,6 +246,18 @@ def _norm_rotary(q: Tensor, k: Tensor, dtype: Arg = None, **also_read: Tensor) -
     return cost_of("norm", flops, (q, k, *also_read.values()), [like(x, named_dtype(dtype, x.dtype)) for x in (q, k)])
 
 
+@FORMULAS.of("ceiling_scout::interleaved_rotary", "cos sin parts weights _ _ dtype")
+def _interleaved_rotary(parts: tuple[Tensor, ...], dtype: Arg = None, **also_read: Arg) -> Cost:
+    flops = sum(part.elements for part in parts) * (7 if also_read.get("weights") else 3)
+    results = [like(part, named_dtype(dtype, part.dtype)) for part in parts]
+    return cost_of("elementwise", flops, (parts, *also_read.values()), results)
+
+
+@FORMULAS.of("ceiling_scout::gated_residual", "x gate residual dtype")
+def _gated_residual(x: Tensor, gate: Tensor, residual: Tensor, dtype: Arg = None) -> Cost:
+    return cost_of("elementwise", 2 * x.elements, (x, gate, residual), [like(x, named_dtype(dtype, x.dtype))])
+
+
 # Low-rank adapters with their frozen layers, and a gradient in float32. Each value of a matrix meets each row once.
 
 Matrices = tuple[Tensor, ...]

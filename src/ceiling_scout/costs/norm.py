@@ -18,6 +18,7 @@ SCALE_AND_SHIFT_FLOPS = 2
 @FORMULAS.of("native_group_norm instance_norm", "x weight bias")
 @FORMULAS.of("rms_norm _fused_rms_norm", "x _ weight", rms=True)
 @FORMULAS.of("_weight_norm _weight_norm_interface", "x weight", rms=True)
+@FORMULAS.of("ceiling_scout::adaptive_norm", "x _ residual _ _ weight bias _ _ rms _ keep_sum")
 @FORMULAS.of("ceiling_scout::group_norm", "x _ weight bias")
 @FORMULAS.of("ceiling_scout::branch_norm", "x residual weight bias _ rms", keep_sum=True)
 @FORMULAS.of("ceiling_scout::norm_", "x residual weight bias _ rms")

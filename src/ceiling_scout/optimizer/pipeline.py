@@ -35,6 +35,8 @@ PIPELINE = [
     "lora",
     "matrix-vector",
     "decode-attention",
+    "adaptive-norm",
+    "interleaved-rotary",
     "fused-norm",
     "gated-linear",
     "linear-act",

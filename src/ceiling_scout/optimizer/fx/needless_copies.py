@@ -1,12 +1,15 @@
 """Copies that a model in inference makes only to change a layout, in every layer."""
 
+import operator
+
 import torch.nn.functional as F
 from torch.fx import GraphModule, Node
 
 from ceiling_scout.optimizer.fx import nodes as fx
-from ceiling_scout.optimizer.fx.effects import no_side_effects_between
+from ceiling_scout.optimizer.fx.effects import is_ever_written, no_side_effects_between
 from ceiling_scout.optimizer.fx.layout import evaluate, order_of_rows
 from ceiling_scout.optimizer.fx.replace import inserting_for
+from ceiling_scout.optimizer.fx.values import remove_if_unused
 
 _KEEPING_THE_LAYOUT = ("add", "dropout", "clamp")
 _NORMS = ("layer_norm", "rms_norm")  # their result is contiguous, whatever their input
@@ -60,3 +63,39 @@ def attend_to_heads_in_place(graph: GraphModule) -> None:
             if is_moved and no_side_effects_between(copy, attention):
                 copy.replace_all_uses_with(heads)
                 graph.graph.erase_node(copy)
+
+
+def skip_rejoining(graph: GraphModule) -> None:
+    """As where each block concatenates text and image, which the last one has just sliced apart."""
+    for cat in list(graph.graph.nodes):
+        if (whole := _sliced_and_rejoined(cat)) and all(map(_gives_a_new_tensor, cat.users)):
+            parts = cat.all_input_nodes
+            cat.replace_all_uses_with(whole)
+            fx.remove([cat])
+            for part in parts:
+                remove_if_unused(part)
+
+
+def _sliced_and_rejoined(cat: Node) -> Node | None:
+    if fx.op_name(cat) not in ("cat", "concat") or not fx.is_float_tensor(cat) or fx.example(cat).requires_grad:
+        return None
+    parts, dim = list(fx.named_arguments(cat, {"tensors": None, "dim": 0}).values())[:2]
+    if not isinstance(parts, list | tuple) or not all(part.target is operator.getitem for part in parts):
+        return None
+    whole = parts[0].args[0]
+    if not fx.is_float_tensor(whole) or set(cat.kwargs) - {"dim"} or is_ever_written(whole) or is_ever_written(cat):
+        return None
+    value, strides = fx.example(whole), str(fx.example(cat).stride())
+    offset = value.storage_offset()
+    for part in map(fx.example, parts):
+        if not fx.share_memory(part, value) or (str(part.stride()), str(part.storage_offset())) != (
+            strides,
+            str(offset),
+        ):
+            return None
+        offset += part.shape[dim] * part.stride(dim)
+    return whole if (fx.shape(whole), str(value.stride())) == (fx.shape(cat), strides) else None
+
+
+def _gives_a_new_tensor(node: Node) -> bool:
+    return fx.op_name(node) in ("add", *_NORMS, "linear")

@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from ceiling_scout.kernels.ops.interleaved_rotary import op as interleaved
 from ceiling_scout.kernels.ops.rotary.op import reference
 from ceiling_scout.optimizer.fx import nodes as fx
 from ceiling_scout.optimizer.fx import probe
@@ -18,6 +20,8 @@ from ceiling_scout.optimizer.fx.values import are_interchangeable
 _JOINS = frozenset({"cat", "concat", "concatenate"})
 _SPLITS = frozenset({"chunk", "split", "tensor_split"})
 _STEPS = fx.CASTS | _JOINS | _SPLITS | {"getitem", "neg", "mul", "add", "sub", "addcmul"}
+_RESHAPES = frozenset({"reshape", "view", "unflatten", "flatten"})
+_INTERLEAVED_STEPS = _STEPS | _RESHAPES | {"unbind", "stack"}
 _MAX_NODES = 24
 
 
@@ -37,6 +41,9 @@ class RotarySite:
     angles: Angles
 
 
+_Probe = Callable[[Node, list[Node], dict[Node, Node]], RotarySite | None]
+
+
 def kernel_tables(cos: Tensor, sin: Tensor, halved: bool, reverse: bool) -> tuple[Tensor, Tensor]:
     sin = -sin if reverse else sin
     return (torch.cat((cos, cos), -1), torch.cat((sin, sin), -1)) if halved else (cos, sin)
@@ -44,22 +51,33 @@ def kernel_tables(cos: Tensor, sin: Tensor, halved: bool, reverse: bool) -> tupl
 
 def match_rotary(start: Node) -> RotarySite | None:
     """The longest stretch from `start` that turns the two halves of its last dimension, or of the front of that."""
+    return _match(start, _STEPS, _JOINS, _probe)
+
+
+def match_interleaved(start: Node) -> RotarySite | None:
+    """The same for neighbouring pairs, of the whole last dimension."""
+    return _match(start, _INTERLEAVED_STEPS, frozenset({"stack"}), _probe_interleaved)
+
+
+def _match(start: Node, steps: frozenset[str], joins: frozenset[str], test: _Probe) -> RotarySite | None:
     if not fx.is_float_tensor(start) or len(fx.shape(start)) != 4 or not isinstance(fx.shape(start)[-1], int):
         return None
-    region = _region(start)
+    region = _region(start, steps)
+    if not any(fx.op_name(node) in joins for node in region):
+        return None
     for end in reversed(region):
         nodes = probe.needed_for(end, region)
-        outside = sorted({other for node in nodes for other in node.all_input_nodes} - {start, *nodes})
+        outside = sorted({other for node in nodes for other in _operands(node)} - {start, *nodes})
         table_of = {node: next(other for other in outside if are_interchangeable(node, other)) for node in outside}
         tables = set(table_of.values())
         if (
             len(tables) == 2
-            and any(fx.op_name(node) in _JOINS for node in nodes)
+            and any(fx.op_name(node) in joins for node in nodes)
             and fx.is_float_tensor(end)
             and fx.shape(end) == fx.shape(start)
             and has_no_external_users(nodes)
             and all(_is_table(table) and fx.shape(table) == fx.shape(outside[0]) for table in tables)
-            and (rotation := _probe(start, nodes, table_of))
+            and (rotation := test(start, nodes, table_of))
         ):
             return rotation
     return None
@@ -76,31 +94,39 @@ def rotary_ending_at(end: Node) -> RotarySite | None:
     return next((site for site in map(match_rotary, starts) if site and site.nodes[-1] is end), None)
 
 
-def _region(start: Node) -> list[Node]:
+def _operands(node: Node) -> list[Node]:
+    """Without the sizes that a reshape is given."""
+    return node.all_input_nodes[: 1 if fx.op_name(node) in _RESHAPES else None]
+
+
+def _region(start: Node, steps: frozenset[str]) -> list[Node]:
     region, waiting = list[Node](), set(start.users)
     while waiting and len(region) < _MAX_NODES:
         node = min(waiting)
         waiting.remove(node)
-        if _stays_in_its_row(node, start):
+        if fx.op_name(node) in steps and _stays_in_its_row(node, start):
             region.append(node)
             waiting.update(node.users)
     return region
 
 
 def _stays_in_its_row(node: Node, start: Node) -> bool:
-    if fx.op_name(node) not in _STEPS or fx.before_autocast(node) is not node:  # that cast may be far off
+    if fx.before_autocast(node) is not node:  # that cast may be far off
+        return False
+    if fx.op_name(node) in _RESHAPES and fx.example(node).dtype != fx.example(node.all_input_nodes[0]).dtype:
         return False
     if node.target is operator.getitem and fx.is_float_tensor(node.all_input_nodes[0]):
         index = node.args[1] if isinstance(node.args[1], tuple) else node.args[1:]
         if not all(part is ... or isinstance(part, slice) for part in index):
             return False
-    results = fx.example(node) if fx.op_name(node) in _SPLITS else [fx.example(node)]
+    results = fx.example(node) if fx.op_name(node) in _SPLITS | {"unbind"} else [fx.example(node)]
     return all(
         isinstance(result, Tensor)
         and result.device == fx.example(start).device
         and result.is_floating_point()
         and result.element_size() > 1
-        and list(map(str, result.shape[:-1])) == list(map(str, fx.shape(start)[:-1]))
+        and result.ndim > 3
+        and list(map(str, result.shape[:3])) == list(map(str, fx.shape(start)[:3]))
         for result in results or [None]
     )
 
@@ -120,10 +146,7 @@ def _probe(start: Node, nodes: list[Node], table_of: dict[Node, Node]) -> Rotary
     with probe.probing() as random:
         x = random(2, 2, 2, size)
         values = {table: random(2, 1, 2, width) for table in tables}
-        given = {node: values[table].expand(2, 2, 2, width) for node, table in table_of.items()}
-        try:
-            found = probe.evaluate(nodes, {start: x} | given)
-        except (RuntimeError, TypeError, ValueError, IndexError):
+        if (found := _result(nodes, {start: x} | {node: values[table] for node, table in table_of.items()})) is None:
             return None
         for (cos, sin), *form in itertools.product(itertools.permutations(tables), (False, True), (False, True)):
             full = kernel_tables(values[cos][:, 0], values[sin][:, 0], *form)
@@ -131,3 +154,31 @@ def _probe(start: Node, nodes: list[Node], table_of: dict[Node, Node]) -> Rotary
             if fits and probe.agree(found, reference(x, x, *full)[0]):
                 return RotarySite(start, nodes, cos, sin, Angles(*form))
     return None
+
+
+def _probe_interleaved(start: Node, nodes: list[Node], table_of: dict[Node, Node]) -> RotarySite | None:
+    tables, size = sorted(set(table_of.values())), int(fx.shape(start)[-1])
+    if size % 2 or fx.shape(tables[0])[-1] != size or len(fx.shape(tables[0])) > 4:
+        return None
+    with probe.probing() as random:
+        x, values = random(2, 2, 2, size), {table: random(2, 2, 2, size) for table in tables}
+        if (found := _result(nodes, {start: x} | {node: values[table] for node, table in table_of.items()})) is None:
+            return None
+        for cos, sin in itertools.permutations(tables):
+            if probe.agree(found, interleaved.reference(values[cos], values[sin], [x], [], 0, 2, x.dtype)):
+                return RotarySite(start, nodes, cos, sin, Angles(halved=False, reversed=False))
+    return None
+
+
+def _result(nodes: list[Node], given: dict[Node, Tensor]) -> Tensor | None:
+    """On two rows in each of the first three dimensions, which every node keeps."""
+    values = {node: value.expand(2, 2, 2, -1) for node, value in given.items()}
+    try:
+        for node in nodes:
+            if fx.op_name(node) in _RESHAPES:
+                values[node] = values[node.all_input_nodes[0]].reshape(2, 2, 2, *map(int, fx.shape(node)[3:]))
+            else:
+                values[node] = probe.evaluate([node], values)
+    except (RuntimeError, TypeError, ValueError, IndexError):
+        return None
+    return values[nodes[-1]]

@@ -1,0 +1,155 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from kernel_checks import DEVICE, DTYPES, assert_close_as_eager, random
+from rewriting import rewritten
+from small_models import randomized, remedied
+from torch.utils._pytree import tree_leaves
+
+WIDTH = 24
+
+
+def calls(name, function, *inputs):
+    """What the rewritten graph calls. Its results are held to eager's error and strides."""
+    forward = rewritten(function, name)
+    graphs = forward.rewriter.rewritten = []
+    with torch.no_grad():
+        exact = function(*(each.double() for each in inputs))
+        expected, found = (run(*(each.clone() for each in inputs)) for run in (function, forward))
+    forward.forget()
+    for ours, eager, right in zip(*map(tree_leaves, (found, expected, exact)), strict=True):
+        assert_close_as_eager(ours, eager, right)
+        assert ours.stride() == eager.stride()
+    nodes = [node for graph in graphs for node in graph.graph.nodes if node.op.startswith("call")]
+    return [getattr(node.target, "__name__", node.target).split(".")[0] for node in nodes]
+
+
+def norm(x):
+    return F.layer_norm(x, (WIDTH,), eps=1e-6)
+
+
+def block(x, branch, gate, scale, shift):
+    x = x + gate * branch
+    return norm(x) * (1 + scale) + shift, x
+
+
+def rms_with_no_shift(x, branch, gate, scale, shift):
+    return scale * F.rms_norm(branch + x, (WIDTH,), gate[0, 0], 1e-6)
+
+
+def one_vector_for_all_samples(x, branch, gate, scale, shift):
+    return shift[:1] + F.layer_norm(x[:, 1:], (WIDTH,), gate[0, 0], gate[1, 0]) * (scale[:1] + 2)
+
+
+def sum_that_is_read_early(x, branch, gate, scale, shift):
+    x = x + gate * branch
+    return norm(x) * (1 + x.mean(1, keepdim=True)) + shift
+
+
+def scale_that_is_overwritten(x, branch, gate, scale, shift):
+    factor = 1 + scale
+    scale.zero_()
+    return norm(x) * factor + shift
+
+
+def sliced_and_rejoined(x, branch, gate, scale, shift):
+    x = x + gate * branch
+    return norm(torch.cat([x[:, :2], x[:, 2:]], 1)) * scale
+
+
+def sliced_and_swapped(x, branch, gate, scale, shift):
+    x = x + gate * branch
+    return norm(torch.cat([x[:, 2:], x[:, :2]], 1)) * scale
+
+
+def scale_for_each_token(x, branch, gate, scale, shift):
+    return norm(x) * (1 + branch)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (block, "add_norm_modulate"),
+        (rms_with_no_shift, "add_norm_modulate"),
+        (one_vector_for_all_samples, "add_norm_modulate"),
+        (sum_that_is_read_early, "add_gated mean add_norm_modulate"),
+        (scale_that_is_overwritten, "add zero_ add_norm_modulate"),
+        (sliced_and_rejoined, "add_norm_modulate"),
+        (sliced_and_swapped, "add_gated cat add_norm_modulate"),
+        (scale_for_each_token, "layer_norm add mul"),
+    ],
+)
+def test_adaptive_norm(function, expected, dtype):
+    rows, vectors = random(2, 3, 5, WIDTH, dtype=dtype), random(3, 1, 3 * WIDTH, dtype=dtype).chunk(3, -1)
+    found = calls("adaptive-norm", function, *rows, *vectors)
+    assert [name for name in found if name not in ("getitem", "to")] == expected.split()
+
+
+def turn(x, cos, sin):
+    even, odd = x.reshape(*x.shape[:-1], -1, 2).unbind(-1)
+    return (x * cos + torch.stack([-odd, even], -1).flatten(3) * sin).to(x.dtype)
+
+
+def rms(x, weight):
+    return F.rms_norm(x, (WIDTH,), weight, 1e-6)
+
+
+def joined(text, image, weights, cos, sin):
+    return turn(torch.cat([rms(text, weights[0]), rms(image, weights[1])], 1), cos[:, None], sin[:, None])
+
+
+def heads_first(text, image, weights, cos, sin):
+    return turn(torch.cat([text.transpose(1, 2), image.transpose(1, 2)], dim=2), cos, sin)
+
+
+def by_strided_slices(text, image, weights, cos, sin):
+    x = rms(image, weights[0])
+    return x * cos[2:, None] + torch.stack((-x[..., 1::2], x[..., ::2]), -1).flatten(-2) * sin[2:, None]
+
+
+def one_part_is_normed(text, image, weights, cos, sin):
+    return turn(torch.cat([text, rms(image, weights[1])], 1), cos[:, None], sin[:, None])
+
+
+def norm_that_is_returned(text, image, weights, cos, sin):
+    return turn(x := rms(image, weights[0]), cos[2:, None], sin[2:, None]), x
+
+
+def the_other_way(text, image, weights, cos, sin):
+    return image * cos[2:, None] + torch.stack((image[..., 1::2], -image[..., ::2]), -1).flatten(-2) * sin[2:, None]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("function", "left"),
+    [
+        (joined, ""),
+        (heads_first, ""),
+        (by_strided_slices, ""),
+        (one_part_is_normed, "rms_norm"),
+        (norm_that_is_returned, "rms_norm"),
+        (the_other_way, "stack"),
+    ],
+)
+def test_interleaved_rotary(function, left, dtype):
+    text, image = (random(2, length, 3, WIDTH, dtype=dtype) for length in (2, 5))
+    found = calls("interleaved-rotary", function, text, image, *(random(n, WIDTH, dtype=dtype) for n in (2, 7, 7)))
+    assert [name for name in found if name in ("rms_norm", "cat", "stack")] == left.split()
+
+
+def test_flux_is_left_with_no_elementwise_op_on_its_tokens():
+    diffusers = pytest.importorskip("diffusers")
+    sizes = {"attention_head_dim": 16, "num_attention_heads": 2, "axes_dims_rope": (4, 6, 6), "in_channels": 8}
+    model = diffusers.FluxTransformer2DModel(
+        num_layers=1, num_single_layers=2, joint_attention_dim=8, pooled_projection_dim=8, **sizes
+    )
+    model = randomized(model, torch.float32).eval()
+    given = random(2, 5, 8), random(2, 3, 8), random(2, 8), torch.rand(2, device=DEVICE), random(5, 3), random(3, 3)
+    with torch.no_grad():
+        expected = model(*given).sample
+        forward, _ = remedied(model, ["adaptive-norm", "interleaved-rotary"])
+        graphs = forward.rewriter.rewritten = []
+        torch.testing.assert_close(model(*given).sample, expected, atol=1e-4, rtol=1e-4)
+    assert [remedy.num_matches for remedy in forward.remedies] == [7, 6]
+    assert not any(name in graphs[0].code for name in ("layer_norm(", "rms_norm(", "stack("))
