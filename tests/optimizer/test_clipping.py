@@ -36,8 +36,8 @@ class Job:
             self.waited.append(clipping._waiting is not None)
             look = after_clip(self, held)
             self.optimizer.step()
-            assert clipping._waiting is None and set(map(type, self.weights)) == {nn.Parameter}
             seen.append([norm, look, [weight.grad.clone() for weight in self.weights]])
+            assert clipping._waiting is None and set(map(type, self.weights)) == {nn.Parameter}
         self.undo()
         return seen, self.weights
 
@@ -73,9 +73,39 @@ def test_whoever_looks_sees_clipped_gradients(before, after, waits):
     assert set(job.waited) == {waits}
 
 
+AFTER_THE_STEP = {
+    "reads .grad": lambda job: job.weights[0].grad.clone(),
+    "steps again": lambda job: job.optimizer.step(),
+    "accumulates": lambda job: job.backward() or job.weights[0].grad.clone(),
+    "drops one layer's": lambda job: job.model[0].zero_grad() or job.weights[2].grad.clone(),
+    "zeroes them": lambda job: job.optimizer.zero_grad(set_to_none=False) or job.weights[2].grad.clone(),
+    "ends the plan": lambda job: job.undo() or clipping.grad_of(job.weights[0]).clone(),
+}
+
+
+@pytest.mark.parametrize("look", AFTER_THE_STEP.values(), ids=AFTER_THE_STEP)
+def test_gradients_that_are_dropped_unseen_are_never_scaled_in_memory(look):
+    def trained(job):
+        were_written = []
+        for dropper in (job.optimizer, job.model, job.optimizer, job.model):
+            dropper.zero_grad()
+            job.backward()
+            before = job.weights[0].grad.clone()
+            clip_grad_norm_(job.weights, 0.5)
+            job.optimizer.step()
+            were_written.append(not torch.equal(before, clipping.grad_of(job.weights[0])))
+        seen = look(job)
+        job.undo()
+        return were_written, (seen, job.weights)
+
+    (_, expected), (were_written, found) = trained(Job(False)), trained(Job(True))
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-4)
+    assert were_written == [True, True, False, False]  # the first step makes the state, and the second shows the habit
+
+
 def test_other_norms_and_a_part_of_the_weights_and_undo_leaves_no_trace():
     def torchs():
-        return vars(torch.nn.utils.clip_grad).copy(), torch.autograd._engine_run_backward
+        return vars(torch.nn.utils.clip_grad).copy(), torch.autograd._engine_run_backward, nn.Module.zero_grad
 
     before, first, second, eager = torchs(), Job(True), Job(True), Job(False)
     for options in ({"norm_type": 1}, {"error_if_nonfinite": True}, {}):

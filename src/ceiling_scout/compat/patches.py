@@ -18,6 +18,8 @@ PATCHED = {
     # To clip gradients within the update
     "total_norm": "torch.nn.utils:clip_grad._get_total_norm",
     "scale_gradients": "torch.nn.utils:clip_grad._clip_grads_with_norm_",
+    "optimizer_zero_grad": "torch.optim:Optimizer.zero_grad",
+    "module_zero_grad": "torch.nn:Module.zero_grad",
     # To follow a script
     "module_call": "torch.nn:Module.__call__",
     "compile": "torch:compile",

@@ -45,6 +45,6 @@ class FusedOptimizer(Remedy):
 
 
 require_symbols("fused_adam", "fused_adamw", "foreach_mul_", "storage_address", "storage_use_count")
-for patch in ("total_norm", "scale_gradients", "run_backward"):
+for patch in ("total_norm", "scale_gradients", "run_backward", "optimizer_zero_grad", "module_zero_grad"):
     current(patch)
 REMEDY = FusedOptimizer

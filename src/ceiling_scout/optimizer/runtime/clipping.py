@@ -1,7 +1,8 @@
 """`clip_grad_norm_` over an optimizer's weights: the norm in one launch, and the scaling within Adam's own pass.
 
-The scaling can wait only while nobody sees the gradients. So nobody else may hold one, and until the step, reading a
-weight's `.grad`, calling the model or starting a backward pass first scales them all.
+The scaling can wait only while nobody sees the gradients. So nobody else may hold one, and until `zero_grad`, reading
+a weight's `.grad`, calling the model or starting a backward pass first scales them all. If the last step's gradients
+were dropped unseen, the update does not write the scaled ones back.
 """
 
 import functools
@@ -38,6 +39,7 @@ class Clipping:
         self._guards: Any = None
         self._launch: NormLaunch | None = None
         self._measured: tuple[list[Tensor], Tensor, Tensor] | None = None  # gradients, their norm, and its copy
+        self.were_dropped_unseen = False
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -46,6 +48,8 @@ class Clipping:
                 for name, method in (("total_norm", Clipping._norm), ("scale_gradients", Clipping._scale)):
                     _patches.enter_context(patched(name, _tried_first(method, current(name))))
                 _patches.enter_context(patched("run_backward", _after_scaling(current("run_backward"))))
+                for name in ("optimizer_zero_grad", "module_zero_grad"):
+                    _patches.enter_context(patched(name, _dropping_unscaled(current(name))))
             _active.append(self)
         try:
             yield
@@ -85,8 +89,9 @@ class Clipping:
             if _waiting or len(set(map(id, grads))) < len(grads) or _holders(grads) != _holders_of_a_lone_gradient():
                 return None
             stream = torch.cuda.current_stream(norm.device) if norm.is_cuda else None
-            clip, by_id = Clip(norm, float(max_norm)), dict(zip(map(id, grads), grads, strict=True))
-            _waiting = _Scaling(clip, by_id, weights, stream)
+            clip = Clip(norm, float(max_norm), is_stored=not self.were_dropped_unseen)
+            _waiting = _Scaling(clip, dict(zip(map(id, grads), grads, strict=True)), weights, stream, self)
+            self.were_dropped_unseen = False
             for weight in weights:
                 weight.__class__ = _Watched
         return True
@@ -123,6 +128,16 @@ class _Scaling(NamedTuple):
     grads: dict[int, Tensor]  # those that are yet to be scaled, by id
     weights: list[Parameter]
     stream: Any
+    owner: Clipping
+
+    def stop_watching(self) -> None:
+        for weight in self.weights:
+            weight.__class__ = Parameter
+
+    def apply_to(self, grads: list[Tensor]) -> None:
+        if grads:
+            with torch.no_grad(), torch.cuda.stream(self.stream):
+                private.foreach_mul_(grads, self.clip.factor(grads[0].dtype))
 
 
 def _after_scaling(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -146,15 +161,39 @@ def scale_now() -> None:
     global _waiting
     with _lock:
         scaling, _waiting = _waiting, None
-        for weight in scaling.weights if scaling else ():
-            weight.__class__ = Parameter
-        if scaling and (grads := list(scaling.grads.values())):
-            with torch.no_grad(), torch.cuda.stream(scaling.stream):
-                private.foreach_mul_(grads, scaling.clip.factor(grads[0].dtype))
+        if scaling:
+            scaling.stop_watching()
+            scaling.apply_to(list(scaling.grads.values()))
 
 
-def step_with_clip(weights: list[Tensor], step: Callable[[Clip | None], bool]) -> bool:
-    """`step` is to clip these weights' gradients, if it is told how. Where it declines, that is done here."""
+def _dropping_unscaled(zero_grad: Callable[..., None]) -> Callable[..., None]:
+    """`zero_grad` reads each `.grad`, but only to drop it. Those that it leaves are scaled afterwards."""
+
+    @functools.wraps(zero_grad)
+    def call(self: Any, set_to_none: bool = True) -> None:
+        global _waiting
+        if _waiting is None or not set_to_none:
+            return zero_grad(self, set_to_none)
+        with _lock:
+            if (scaling := _waiting) is None:
+                return zero_grad(self, set_to_none)
+            _waiting = None
+            scaling.stop_watching()
+            try:
+                return zero_grad(self, set_to_none)
+            finally:
+                left = [grad for grad in map(grad_of, scaling.weights) if grad is not None]
+                scaling.apply_to([grad for grad in left if id(grad) in scaling.grads])
+                scaling.owner.were_dropped_unseen = not left
+
+    return call
+
+
+def step_with_clip(weights: list[Tensor], step: Callable[[Clip | None], bool], unscales: bool) -> bool:
+    """`step` is to clip these weights' gradients, if it is told how. Where it declines, that is done here.
+
+    One that `unscales` for a `GradScaler` writes to the gradients anyway.
+    """
     with _lock:
         scaling = _waiting
         ids = set(map(id, map(grad_of, weights))) - {id(None)} if scaling else set()
@@ -163,13 +202,13 @@ def step_with_clip(weights: list[Tensor], step: Callable[[Clip | None], bool]) -
         if not ids <= scaling.grads.keys():
             scale_now()
             return step(None)
-        if not step(scaling.clip):
+        clip = scaling.clip._replace(is_stored=True) if unscales else scaling.clip
+        if not step(clip):
             scale_now()
             return False
-        if len(ids) == len(scaling.grads):
+        if clip.is_stored and len(ids) == len(scaling.grads):
             scaling.grads.clear()
-            scale_now()
-        else:
+        elif clip.is_stored:
             for key in ids:
                 del scaling.grads[key]
         return True

@@ -87,7 +87,8 @@ class FusedUpdates(MethodOverride):
         place = next((index for index, each in enumerate(optimizer.param_groups) if each is group), -1)
         # Whoever wrapped the listing before us must still be called.
         step = None if self._was_own else self._steps.get(place)
-        if step_with_clip(group["params"], lambda clip: bool(step and step.take(optimizer, group, clip))):
+        unscales = getattr(optimizer, "grad_scale", None) is not None
+        if step_with_clip(group["params"], lambda clip: bool(step and step.take(optimizer, group, clip)), unscales):
             return False  # no tensor is complex
         flags = self.original(group, *lists)
         filled = [each for each in lists if each]

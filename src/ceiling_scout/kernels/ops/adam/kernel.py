@@ -37,7 +37,7 @@ def _rounded(x, Like):
 
 
 @triton.jit
-def _update(Like, addresses, index, mask, clip, GradScale, steps, factors, ALIGNED: tl.constexpr):
+def _update(Like, addresses, index, mask, clip, stores_clipped, GradScale, steps, factors, ALIGNED: tl.constexpr):
     grad_sign, coupled_decay, decay_factor, one_minus_beta1, beta2, one_minus_beta2, eps, step_size, correction = (
         factors
     )
@@ -47,7 +47,7 @@ def _update(Like, addresses, index, mask, clip, GradScale, steps, factors, ALIGN
     exp_avg, exp_avg_sq = tl.load(ExpAvg, mask, 0).to(tl.float32), tl.load(ExpAvgSq, mask, 0).to(tl.float32)
     if clip is not None:
         grad = _rounded(grad * clip, Like)
-        if clip != 1:
+        if (clip != 1) & (stores_clipped != 0):
             tl.store(Grad, grad, mask)
     mask &= steps
     if GradScale is not None:
@@ -61,10 +61,10 @@ def _update(Like, addresses, index, mask, clip, GradScale, steps, factors, ALIGN
     tl.store(ExpAvgSq, exp_avg_sq, mask)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["stores_clipped"])
 def adam_update(
-    Like, Owners, Table, Corrections, Norm, max_norm, GradScale, FoundInf, grad_sign, coupled_decay, decay_factor,
-    one_minus_beta1, beta2, one_minus_beta2, step_size, correction, eps, BLOCK: tl.constexpr,
+    Like, Owners, Table, Corrections, Norm, max_norm, stores_clipped, GradScale, FoundInf, grad_sign, coupled_decay,
+    decay_factor, one_minus_beta1, beta2, one_minus_beta2, step_size, correction, eps, BLOCK: tl.constexpr,
 ):  # fmt: skip
     row = tl.load(Owners + tl.program_id(0))
     Row = Table + row * COLUMNS
@@ -91,11 +91,11 @@ def adam_update(
     if ((addresses[0] | addresses[1] | addresses[2] | addresses[3]) & 15 | length & 7) == 0:
         index = start + tl.arange(0, BLOCK)
         # The length is a multiple already; shown so, loads are 16 bytes wide.
-        _update(Like, addresses, index, index < length // 8 * 8, clip, GradScale, steps, factors, True)
+        _update(Like, addresses, index, index < length // 8 * 8, clip, stores_clipped, GradScale, steps, factors, True)
     else:
         for offset in range(0, BLOCK, BLOCK // 4):  # in parts, so that this rare branch sets no register count
             part = start + offset + tl.arange(0, BLOCK // 4)
-            _update(Like, addresses, part, part < length, clip, GradScale, steps, factors, False)
+            _update(Like, addresses, part, part < length, clip, stores_clipped, GradScale, steps, factors, False)
 
 
 @triton.jit

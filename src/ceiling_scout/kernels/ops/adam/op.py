@@ -51,6 +51,7 @@ class Clip(NamedTuple):
 
     norm: Tensor  # in float32
     max_norm: float
+    is_stored: bool = True  # by the update. If not, the gradients are left as they were
 
     def factor(self, dtype: torch.dtype) -> Tensor:
         return (self.max_norm / (self.norm.to(dtype) + 1e-6)).clamp(max=1.0)
@@ -113,7 +114,7 @@ class AdamLaunch(_TableLaunch):
     ) -> None:  # fmt: skip
         """With no `step`, it advances the float32 counters on the device.
 
-        `grad_scale` and `found_inf` are a `GradScaler`'s. A `clip` is applied first, in place.
+        `grad_scale` and `found_inf` are a `GradScaler`'s. A `clip` is applied first.
         """
         from ceiling_scout.kernels.ops.adam import kernel
 
@@ -123,13 +124,14 @@ class AdamLaunch(_TableLaunch):
         corrected = (lr, 1) if step is None else (lr / (1 - beta1**step), (1 - beta2**step) ** -0.5)
         device, rows = self._like.device, len(self._rows)
         grad_scale, found_inf = (t if t is None else t.to(device, non_blocking=True) for t in (grad_scale, found_inf))
+        norm, max_norm, is_stored = clip or (None, 0.0, False)
         with self._on_device():
             if step is None:
                 logs = (math.log(max(beta, sys.float_info.min)) for beta in (beta1, beta2))
                 kernel.adam_advance[(-(-rows // ROWS),)](self._table, self._corrections, found_inf, rows, *logs, ROWS)
             kernel.adam_update[(len(self._owners),)](
                 self._like, self._owners, self._table, self._corrections if step is None else None,
-                *(clip or (None, 0.0)), grad_scale,
+                norm, max_norm, int(is_stored), grad_scale,
                 found_inf, *map(float, (*factors, *corrected, settings["eps"])), BLOCK, num_warps=NUM_WARPS,
             )  # fmt: skip
 
