@@ -33,6 +33,16 @@ def read_through_a_mask(x, w, b, down, up):
     return F.linear(F.linear(x * (x > 0), down), up) * 3 + F.linear(x, w, b)
 
 
+def flattened_for_addmm(x, w, b, down, up):
+    y = torch.addmm(b, x.view(-1, 64), w.T.contiguous()).view(3, 17, 40)
+    return y + F.linear(F.linear(x, down), up) * 2
+
+
+def restored_otherwise(x, w, b, down, up):
+    y = torch.addmm(b, x.transpose(0, 1).reshape(-1, 64), w.T).view(3, 17, 40)
+    return y + F.linear(F.linear(x, down), up) * 2
+
+
 def base_read_again(x, w, b, down, up):
     return (base := F.linear(x, w, b)) + F.linear(F.linear(x, down), up), base
 
@@ -48,8 +58,8 @@ def scaled_by_a_tensor(x, w, b, down, up):
 
 @pytest.mark.parametrize(
     ("function", "folds"),
-    [(each, True) for each in (adapted, added_in_place, two_on_one_input, read_through_a_mask)]
-    + [(each, False) for each in (base_read_again, input_written_between, scaled_by_a_tensor)],
+    [(each, True) for each in (adapted, added_in_place, two_on_one_input, read_through_a_mask, flattened_for_addmm)]
+    + [(each, False) for each in (restored_otherwise, base_read_again, input_written_between, scaled_by_a_tensor)],
 )
 def test_spellings(function, folds):
     assert applies("lora", function, *operands()) == folds
@@ -81,10 +91,10 @@ def test_a_frozen_layer_gets_no_work_and_keeps_no_input_for_itself():
     assert large.names == ["sum_of_gemms"] and (51, 64) not in saved
 
 
-def with_adapters(adapters=1, **options):
+def with_adapters(adapters=1, family="Llama", **options):
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear", **options)
-    model = peft.get_peft_model(decoder(dtype=torch.float16, num_hidden_layers=1), config)
+    model = peft.get_peft_model(decoder(family, torch.float16, num_hidden_layers=1), config)
     for name in map(str, range(1, adapters)):
         model.add_adapter(name, config)
         model.base_model.set_adapter(list(model.peft_config))
@@ -123,6 +133,22 @@ def test_pefts_layers_under_autocast(options, calls):
     idle = {remedy.name for remedy in forward.remedies if not remedy.summary()}
     assert idle == ({"lora"} if "use_dora" in options else {"gated-act"} if calls[1] else set())
     assert len(forward.tracer.graphs) == 1
+
+
+@pytest.mark.parametrize("rate", [0.0, 0.1])
+def test_adapters_on_conv1d_layers(rate):
+    model, ids = with_adapters(family="GPT2", fan_in_fan_out=True, lora_dropout=rate).float().eval(), tokens()
+    for name, layer in model.named_modules():
+        layer.training = "lora_dropout" in name
+    results, summaries = [], []
+    for names in (["lora-dropout", "lora"], ["lora-dropout"]):
+        forward, undo = remedied(model, names)
+        results.append(logits_and_gradients(model, model, ids))
+        summaries.append([remedy.num_matches for remedy in forward.remedies])
+        undo()
+    expected = results[1] if rate else logits_and_gradients(model, model, ids)
+    assert all((ours - each).norm() < 0.01 * each.norm() for ours, each in zip(results[0], expected, strict=True))
+    assert summaries[0] == [4 * bool(rate), 4]
 
 
 def test_folded_dropout_is_the_dropout_of_its_remedy_alone():

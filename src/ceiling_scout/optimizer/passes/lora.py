@@ -22,7 +22,15 @@ from ceiling_scout.optimizer.fx.effects import no_side_effects_between
 from ceiling_scout.optimizer.fx.layout import writable
 from ceiling_scout.optimizer.fx.ops import graph_op
 from ceiling_scout.optimizer.fx.replace import inserting_for, substitute
-from ceiling_scout.optimizer.patterns.lora import NO_DROPOUT, LoraMlp, LoraSite, kernels_take, match_lora, match_mlp
+from ceiling_scout.optimizer.patterns.lora import (
+    NO_DROPOUT,
+    LoraMlp,
+    LoraSite,
+    kernels_take,
+    match_lora,
+    match_mlp,
+    unflatten_adapted_layers,
+)
 from ceiling_scout.optimizer.remedy import Remedy
 
 
@@ -128,6 +136,7 @@ class Lora(Remedy):
 
     @fx.adds_no_guards
     def rewrite(self, graph: GraphModule) -> None:
+        unflatten_adapted_layers(graph)
         sites = _sites(graph)
         for mlp in reversed([mlp for site in sites.values() if (mlp := match_mlp(site, sites))]):
             if not any(map(is_erased, mlp.nodes)):
@@ -161,22 +170,25 @@ def _can_join(site: LoraSite, group: list[LoraSite]) -> bool:
 
 
 def _operands(sites: list[LoraSite]) -> tuple[list[Any], list[Any]]:
-    """Those up to the adapters' first matrices, and those from their second."""
-    front = [site.base.weight for site in sites], [site.base.bias for site in sites]
+    """Those up to the adapters' first matrices, and those from their second. It may insert nodes."""
+    layers = [site.base for site in sites]
+    weights = [fx.call(each.weight.graph, "t", each.weight) if each.transposed else each.weight for each in layers]
+    front = weights, [each.bias for each in layers]
     back = [site.up.weight for site in sites], [site.scale for site in sites], *sites[0].dropout
     return [sites[0].base.x, *front, [site.down for site in sites if site.down]], list(back)
 
 
 def _replace_mlp(mlp: LoraMlp) -> None:
-    (front, back), end = _operands(mlp.sites), mlp.nodes[-1]
-    with inserting_for(end):
+    with inserting_for(end := mlp.nodes[-1]):
+        front, back = _operands(mlp.sites)
         substitute(end, fx.call(end.graph, lora_mlp, *front, *back, mlp.activation))
     fx.remove(mlp.nodes)
 
 
 def _replace(sites: list[LoraSite]) -> None:
-    (front, back), first, graph = _operands(sites), sites[0], sites[0].base.x.graph
+    first, graph = sites[0], sites[0].base.x.graph
     with inserting_for(first.nodes[-1]):
+        front, back = _operands(sites)
         results = fx.call(graph, lora_linear, *front, None if first.down else first.up.x, *back)
         for index, site in enumerate(sites):
             substitute(site.nodes[-1], fx.call(graph, operator.getitem, results, index))

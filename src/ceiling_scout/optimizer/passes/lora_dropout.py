@@ -12,7 +12,14 @@ from ceiling_scout.optimizer.fx.effects import no_side_effects_between
 from ceiling_scout.optimizer.fx.replace import inserting_for
 from ceiling_scout.optimizer.passes._kernel_remedy import KernelRemedy
 from ceiling_scout.optimizer.patterns.activations import is_cast
-from ceiling_scout.optimizer.patterns.lora import LoraSite, kernels_take, masked_input, match_lora, plain_layer
+from ceiling_scout.optimizer.patterns.lora import (
+    LoraSite,
+    kernels_take,
+    masked_input,
+    match_lora,
+    plain_layer,
+    unflatten_adapted_layers,
+)
 
 MIN_RATE, MAX_RATE = 2**-10, 0.9  # the mask's rate is rounded to 16 bits
 
@@ -24,6 +31,7 @@ class LoraDropout(KernelRemedy):
 
     @fx.adds_no_guards
     def rewrite(self, graph: GraphModule) -> None:
+        unflatten_adapted_layers(graph)
         seeds: dict[str, Node] = {}  # one for each layer, so that layers stay alike
         for site in list(filter(None, map(match_lora, graph.graph.nodes))):
             if not (found := _dropout_of(site)):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch.nn.functional as F
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from ceiling_scout import catalog
 from ceiling_scout.kernels.ops.lora.launch import Dropout
@@ -14,11 +14,13 @@ from ceiling_scout.kernels.ops.lora.op import dropped, is_supported
 from ceiling_scout.optimizer.fx import nodes as fx
 from ceiling_scout.optimizer.fx.effects import can_keep_for_backward, has_no_external_users, no_side_effects_between
 from ceiling_scout.optimizer.fx.ops import graph_op
+from ceiling_scout.optimizer.fx.replace import cast, inserting_for, substitute
 from ceiling_scout.optimizer.fx.values import number_in
 from ceiling_scout.optimizer.patterns.activations import activations_after
 from ceiling_scout.optimizer.patterns.linear import Linear, match_linear
 
 NO_DROPOUT = None, 0, 0.0
+_VIEWS = "view", "reshape"
 
 
 @graph_op
@@ -47,11 +49,60 @@ class LoraMlp(NamedTuple):
 
 
 def match_lora(total: Node) -> LoraSite | None:
+    return next(filter(None, (_match(total, *order) for order in _addends(total))), None)
+
+
+def unflatten_adapted_layers(graph: GraphModule) -> None:
+    """Transformers' `Conv1D` flattens its batch for `addmm`, and restores it. Let it read what its adapter does."""
+    for total in list(graph.graph.nodes):
+        for restored, update in _addends(total):
+            if fx.op_name(restored) in _VIEWS and _adapter_in(update):
+                _unflatten(restored)
+
+
+def _addends(total: Node) -> list[list[Node]]:
+    """In each order that may be that of a layer's result and an update."""
     name, addends = fx.op_name(total), total.all_input_nodes
     if name not in ("add", "iadd", "add_") or total.kwargs or not len(addends) == len(total.args) == 2:
-        return None
-    orders = (addends, addends[::-1]) if name == "add" else (addends,)
-    return next(filter(None, (_match(total, *order) for order in orders)), None)
+        return []
+    return [addends, addends[::-1]] if name == "add" else [addends]
+
+
+def _unflatten(restored: Node) -> None:
+    linear = restored.all_input_nodes[0]
+    if not (layer := _any_layer(linear)) or fx.op_name(rows := fx.before_autocast(layer.x)) not in _VIEWS:
+        return
+    x, nodes = rows.all_input_nodes[0], sorted({rows, layer.x, linear, restored})
+    fits = (
+        all(fx.example(a).dtype == fx.example(b).dtype for a, b in ((x, rows), (linear, restored)))
+        and fx.shape(x)[-1:] == fx.shape(rows)[-1:]
+        and fx.shape(restored) == (*fx.shape(x)[:-1], fx.shape(linear)[-1])
+        and len(fx.shape(x)) >= 2
+        and has_no_external_users(nodes)
+        and no_side_effects_between(rows, restored)
+    )
+    if not fits:
+        return
+    with inserting_for(restored):
+        if layer.x is not rows:
+            x = _shared_cast(x, layer.x)
+        substitute(restored, fx.call(linear.graph, F.linear, x, *linear.args[1:]))
+    fx.remove(nodes)
+
+
+def _shared_cast(x: Node, like: Node) -> Node:
+    """Autocast's, which also takes the place of the adapter's own."""
+    shared = cast(x, fx.example(like).dtype)
+    for other in [each for each in x.users if each > shared and fx.before_autocast(each) is x]:
+        is_alike = (fx.example(other).dtype, fx.example(other).requires_grad) == (
+            fx.example(shared).dtype,
+            fx.example(shared).requires_grad,
+        )
+        if is_alike and no_side_effects_between(shared, other):
+            other.replace_all_uses_with(shared)
+            x.graph.erase_node(other)
+    shared.meta["canonical"] = "autocast"
+    return shared
 
 
 def match_mlp(gate: LoraSite, sites: Mapping[Node, LoraSite]) -> LoraMlp | None:
@@ -86,17 +137,27 @@ def kernels_take(sites: Sequence[LoraSite]) -> bool:
 
 
 def plain_layer(node: Node) -> Linear | None:
-    layer = match_linear(node) if node.target is F.linear else None
-    return layer if layer and not layer.transposed else None
+    return layer if (layer := _any_layer(node)) and not layer.transposed else None
+
+
+def _any_layer(node: Node) -> Linear | None:
+    return match_linear(node) if node.target is F.linear else None
+
+
+def _adapter_in(update: Node) -> tuple[Linear, Linear] | None:
+    """Its first layer and its second."""
+    up = plain_layer(_unscaled(update)[0])
+    if not up or up.bias or not (down := plain_layer(up.x)):
+        return None
+    return (down, up) if catalog.LORA.accepts(width=fx.example(up.weight).shape[1]) else None
 
 
 def _match(total: Node, base_node: Node, update: Node) -> LoraSite | None:
-    up_node, scale = _unscaled(update)
-    base, up = plain_layer(base_node), plain_layer(up_node)
-    if not base or not up or up.bias or not (down := plain_layer(up.x)):
+    if not (base := _any_layer(base_node)) or not (adapter := _adapter_in(update)):
         return None
-    nodes, rank = {base_node, up_node, update, total}, fx.example(up.weight).shape[1]
-    is_low_rank = catalog.LORA.accepts(width=rank) and rank < fx.example(base.weight).shape[1]
+    (down, up), (up_node, scale) = adapter, _unscaled(update)
+    nodes = {base_node, up_node, update, total}
+    is_low_rank = fx.example(up.weight).shape[1] < fx.example(base.weight).shape[0 if base.transposed else 1]
     if not is_low_rank or len({(fx.shape(node), fx.example(node).dtype) for node in nodes}) > 1:
         return None
     is_masked = down.x.target is masked_input and len(down.x.users) == 1
