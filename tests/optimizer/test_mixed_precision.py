@@ -1,6 +1,7 @@
 """Float32 weights under autocast."""
 
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -9,8 +10,10 @@ from kernel_checks import DEVICE, assert_close_as_eager
 from small_models import decoder, padding_mask, remedied, small_net, tokens
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ceiling_scout.kernels.ops.checksum.op import Checksums
 from ceiling_scout.kernels.ops.checksum.recast import Recast
 from ceiling_scout.optimizer.passes import cast_once
+from ceiling_scout.optimizer.runtime.weight_casts import ChecksumsWithCasts
 
 REMEDIES = ["fused-norm", "merged-projections", "gated-act", "rotary", "fused-loss", "float32-gradients"]
 
@@ -83,12 +86,13 @@ def test_frozen_weights_are_cast_once_and_every_write_is_seen(checkpointed, monk
     assert "8 frozen" in forward.remedies[0].summary() and forward.remedies[1].summary()
 
 
+@pytest.mark.parametrize("are_trained", [False, True])
 @pytest.mark.parametrize("names", [["cast-once"], ["cast-once", "cuda-graph"]])
-def test_a_backward_pass_reads_the_frozen_weights_of_its_own_call(names, monkeypatch):
+def test_a_backward_pass_reads_the_weights_of_its_own_call(names, are_trained, monkeypatch):
     monkeypatch.setattr(cast_once, "MIN_VALUES", 1024)
     imitate_graphs(monkeypatch)
     model, x = small_net()
-    model[1:].requires_grad_(False)
+    model[1:].requires_grad_(are_trained)
     eager, grads = copy.deepcopy(model), []
     forward, _ = remedied(model, names)
     for each in (model, eager):
@@ -111,4 +115,53 @@ def test_only_the_blocks_that_changed_are_cast_again():
     recast.copies[0].zero_()
     tensors[0][70000] += 1
     recast()
-    assert recast.copies[0].nonzero().flatten().tolist() == list(range(2**16, 2**17))
+    assert recast.copies[0].nonzero().flatten().tolist() == list(range(2**16, 2**16 + 2**13))
+
+
+def test_one_pass_gives_the_checksums_and_the_copies():
+    weights = [torch.randn(size, device=DEVICE) for size in (20000, 3, 8, 64)]
+    recast, summed = Recast([weights[2], weights[0]], torch.float16, joined=True), ChecksumsWithCasts()
+    foreign = Recast([weights[3], torch.ones(8, device=DEVICE)], torch.float16)
+    for each in (recast, foreign):
+        summed.adopt(each, weights)
+    weights[0].neg_()
+    found = summed(weights)
+    assert torch.equal(found.sums, Checksums()(weights)) and found.recasts == [recast]
+    assert torch.equal(recast.copies[1], weights[0].half())
+    assert not summed(weights[::-1]).recasts
+
+
+@pytest.mark.parametrize(("family", "checkpointed"), [("Qwen3", False), ("Qwen3", True), ("GPT2", False)])
+def test_trained_weights_are_cast_by_no_call_and_every_write_is_seen(family, checkpointed, monkeypatch):
+    monkeypatch.setattr(cast_once, "MIN_VALUES", 1024)
+    imitate_graphs(monkeypatch)
+    model, ids = decoder(family, torch.float32, num_hidden_layers=1).train(), tokens()
+    for layer in model.modules():
+        layer.train(not isinstance(layer, torch.nn.Dropout) and family != "GPT2")
+    if checkpointed:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    forward, _ = remedied(model, ["cast-once", "merged-projections", "float32-gradients", "cuda-graph"])
+    matrices = [weight for name, weight in model.named_parameters() if weight.ndim == 2 and "wpe" not in name]
+    optimizer = torch.optim.SGD(matrices, 1e-3)
+    writes = [
+        lambda: None,
+        lambda: [weight.data.mul_(1.5) for weight in matrices],
+        lambda: model.load_state_dict({name: -value for name, value in model.state_dict().items()}),
+        optimizer.step,
+        lambda: setattr(matrices[2], "data", -matrices[2].data),
+    ]
+    for step, write in enumerate(writes):
+        write()
+        with torch.profiler.profile(record_shapes=True) if step == 1 else nullcontext() as profile:
+            found, _ = gradients(model, model, ids)
+        if profile and not checkpointed:  # outside a CUDA graph, a recomputation casts for itself
+            copies = (event for event in profile.events() if event.name == "aten::copy_")
+            narrowed = {
+                tuple(each.input_shapes[0]) for each in copies if each.input_dtypes[:2] == ["c10::Half", "float"]
+            }
+            assert narrowed and not narrowed.intersection(weight.shape for weight in matrices)
+        expected, _ = gradients(forward.original, model, ids)
+        assert all((ours - each).norm() <= 0.01 * each.norm() for ours, each in zip(found, expected, strict=True))
+        for weight in matrices:
+            weight.grad = torch.randn_like(weight)
+    assert "trained" in forward.remedies[0].summary() and not forward.notices.reasons

@@ -1,106 +1,175 @@
-"""In training under autocast, keep the 16-bit copies of frozen float32 weights from step to step.
+"""In training under autocast, keep the 16-bit copies of float32 weights from call to call.
 
-Only a weight's values show every write, so each call still reads them all, in one launch: 4 bytes a value, where a cast
-moves 6, and a checkpointed layer's two casts 12.
+Only a weight's values show every write, so each call reads them all. It does so anyway, for their checksums, and that
+pass now writes the copies of whatever has changed. So a weight is cast once for each update, and a frozen one once.
 """
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from ceiling_scout import catalog
+from ceiling_scout.kernels.common.kept_casts import KEPT_CASTS, KeptCasts, cast_weight
 from ceiling_scout.kernels.ops.checksum.recast import Recast, is_supported
 from ceiling_scout.kernels.runtime.device import can_launch, is_capturing
 from ceiling_scout.optimizer.fx import nodes as fx
 from ceiling_scout.optimizer.fx.dataflow import written_inputs
+from ceiling_scout.optimizer.fx.ops import graph_op
 from ceiling_scout.optimizer.padding.flat_graph import flattened, with_checkpoints_restored
 from ceiling_scout.optimizer.passes._kernel_remedy import KernelRemedy
 from ceiling_scout.optimizer.remedy import Build, Runnable
 from ceiling_scout.optimizer.runtime.fallback import watch_for_backward
+from ceiling_scout.optimizer.runtime.fingerprints import pass_over_the_weights
+from ceiling_scout.optimizer.runtime.weight_casts import must_stay
 
 MIN_VALUES = 2**16
 
+Casts = dict[int, list[Node]]  # autocast's, by the place of their weight among the graph's inputs
+
 # Graphs that read the same weights hold one set of copies. They cannot go stale, so addresses serve as the key.
 _in_use: weakref.WeakValueDictionary[tuple[Any, ...], Recast] = weakref.WeakValueDictionary()
+
+
+@graph_op
+def kept_cast(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    return cast_weight(weight, dtype)
 
 
 class CastOnce(KernelRemedy):
     name = "cast-once"
     holds_memory = True
 
+    _num_frozen = 0
+
     def dispatch(self, graph: GraphModule, build: Build) -> Runnable | None:
         inputs = graph.graph.find_nodes(op="placeholder")
         trains = any(fx.is_float_tensor(node) and fx.example(node).requires_grad for node in inputs)
-        if not (trains and torch.is_grad_enabled() and any(map(_is_frozen_and_wide, inputs))):
+        if not (trains and torch.is_grad_enabled() and any(map(self._is_worth_a_copy, inputs))):
             return None
         flat, written = flattened(graph), written_inputs(graph)
         inputs = list(flat.graph.find_nodes(op="placeholder"))
-        casts = {
-            place: found
-            for place, node in enumerate(inputs)
-            if place not in written and _is_frozen_and_wide(node) and (found := list(filter(_is_autocast, node.users)))
-        }
-        examples = [fx.example(node) for nodes in casts.values() for node in nodes]
+        frozen = _casts(inputs, written, lambda node: self._is_worth_a_copy(node) and not _is_trained(node))
+        trained = _casts(inputs, written, lambda node: self._is_worth_a_copy(node) and _is_trained(node))
+        trained = {place: casts for place, casts in trained.items() if any(map(_layers_on, casts))}
+        biases = {layer.args[2] for casts in trained.values() for cast in casts for layer in _layers_on(cast)}
+        trained |= _casts(inputs, written, lambda node: _can_copy(node) and not biases.isdisjoint(node.users))
+        frozen = {place: casts for place, casts in frozen.items() if place not in trained}
+        examples = [fx.example(node) for nodes in (frozen | trained).values() for node in nodes]
         if len({(each.dtype, each.device) for each in examples}) != 1:
             return None
-        copies = _Copies(examples[0].dtype)
-        for nodes, copy in zip(
-            casts.values(), copies.of([inputs[place].meta["stored"] for place in casts]), strict=True
-        ):
-            with flat.graph.inserting_after(inputs[-1]):
-                inputs.append(flat.graph.placeholder(f"cast_{len(inputs)}"))
-            inputs[-1].meta = {"example_value": fx.example(nodes[0]), "stored": copy}
-            for node in nodes:
-                node.replace_all_uses_with(inputs[-1])
+        of_frozen = _Copies(examples[0].dtype, list(frozen), joined=False)
+        of_trained = _Copies(examples[0].dtype, list(trained), joined=True)
+        stored = [node.meta.get("stored") for node in inputs]
+        for casts, copy in zip(frozen.values(), of_frozen.of(stored)[0], strict=True):
+            given = _add_input(inputs, casts[0], copy)
+            for node in casts:
+                node.replace_all_uses_with(given)
                 flat.graph.erase_node(node)
-        restored, places = with_checkpoints_restored(flat), list(casts)
+        # A trained weight stays the operand, so that the later remedies give it its gradient in float32. They find its
+        # copy as they run. One copy is an input all the same: a CUDA graph then sees if they have moved.
+        for casts, copy in zip(trained.values(), of_trained.of(stored)[0][:1], strict=False):
+            _add_input(inputs, casts[0], copy)
+        for node in (node for casts in trained.values() for node in casts):
+            node.op, node.target = "call_function", kept_cast
+        restored = with_checkpoints_restored(flat)
         restored.meta.update(graph.meta)
         run = build(restored)
         for node in graph.graph.find_nodes(op="placeholder"):
             node.meta.pop("stored", None)  # a weight that the user replaces must be freed
-        self.num_matches += len(places)
-        return lambda *args: run(*args, *copies.of([args[place] for place in places]))
+        self.num_matches += len(frozen) + len(trained)
+        self._num_frozen += len(frozen)
+        return lambda *args: _with_copies(run, args, of_frozen, of_trained)
+
+    def _is_worth_a_copy(self, node: Node) -> bool:
+        """A compiler casts a trained weight in its own code, and our kernels cast a low-rank adapter's in theirs."""
+        if not _can_copy(node) or (weight := fx.example(node)).numel() < MIN_VALUES:
+            return False
+        return not weight.requires_grad or not (self.before_a_compiler or _is_adapter(weight))
 
     def summary(self) -> str | None:
-        return f"{self.num_matches} frozen weights are cast only when they change" if self.num_matches else None
+        counts = {"frozen": self._num_frozen, "trained": self.num_matches - self._num_frozen}
+        weights = " and ".join(f"{count} {kind}" for kind, count in counts.items() if count)
+        return f"{weights} weights are cast only when they change" if weights else None
 
 
 class _Copies:
     """For one graph, which may serve several layers' weights in turn. Copies live as long as their weights."""
 
-    def __init__(self, dtype: torch.dtype) -> None:
-        self._dtype = dtype
-        self._held = weakref.WeakKeyDictionary[torch.UntypedStorage, dict[int, tuple[list[int], Recast]]]()
+    def __init__(self, dtype: torch.dtype, places: list[int], *, joined: bool) -> None:
+        self._dtype, self._places, self._joined = dtype, places, joined
+        self._held = weakref.WeakKeyDictionary[torch.UntypedStorage, dict[int, tuple[list[int], Recast, KeptCasts]]]()
 
-    def of(self, weights: Sequence[Tensor]) -> Sequence[Tensor]:
+    def of(self, args: Sequence[Any]) -> tuple[Sequence[Tensor], KeptCasts | None]:
+        if not self._places:
+            return (), None
+        weights, read = list(map(args.__getitem__, self._places)), pass_over_the_weights()
         addresses, held = list(map(Tensor.data_ptr, weights)), self._held.setdefault(weights[0].untyped_storage(), {})
-        known, recast = held.get(addresses[0], (None, None))
-        is_outdated = recast is not None and known == addresses and _must_stay(recast)
-        if recast is None or known != addresses or is_outdated:
+        known, recast, kept = held.get(addresses[0], (None, None, None))
+        is_fresh = known == addresses and read is not None and recast in read.recasts
+        if recast is None or known != addresses or (not is_fresh and must_stay(recast)):
             if not (all(addresses) and all(map(is_supported, weights))) or is_capturing():
-                return [weight.to(self._dtype) for weight in weights]
-            key = self._dtype, *addresses, *(weight.shape for weight in weights)
-            if (recast := _in_use.get(key)) is None or _must_stay(recast):
-                recast = _in_use[key] = Recast(weights, self._dtype)
-            held[addresses[0]] = addresses, recast
-        recast()
+                return [weight.detach().to(self._dtype) for weight in weights[: 1 if self._joined else None]], None
+            key = self._dtype, self._joined, *addresses, *(weight.shape for weight in weights)
+            if (recast := _in_use.get(key)) is None or must_stay(recast):
+                recast = _in_use[key] = Recast(weights, self._dtype, joined=self._joined)
+            kept = KeptCasts(addresses, recast.copies)
+            held[addresses[0]] = addresses, recast, kept
+        if not is_fresh:
+            recast()
+            if read:
+                read.maker.adopt(recast, read.weights)
         recast.readers.append(watch_for_backward())
-        return recast.copies
+        return recast.copies, kept
 
 
-def _must_stay(recast: Recast) -> bool:
-    """Whether a weight has changed since a call whose backward pass is yet to read the old values."""
-    recast.readers = [is_waiting for is_waiting in recast.readers if is_waiting()]
-    return bool(recast.readers) and not is_capturing() and recast.is_stale()
+def _with_copies(run: Runnable, args: Sequence[Any], of_frozen: _Copies, of_trained: _Copies) -> Any:
+    (frozen, _), (trained, kept) = of_frozen.of(args), of_trained.of(args)
+    entered = KEPT_CASTS.set(kept)
+    try:
+        return run(*args, *frozen, *trained[:1])
+    finally:
+        KEPT_CASTS.reset(entered)
 
 
-def _is_frozen_and_wide(node: Node) -> bool:
+def _add_input(inputs: list[Node], cast: Node, copy: Tensor) -> Node:
+    with cast.graph.inserting_after(inputs[-1]):
+        inputs.append(cast.graph.placeholder(f"cast_{len(inputs)}"))
+    example = fx.example(cast)
+    inputs[-1].meta = {"example_value": example.detach() if example.requires_grad else example, "stored": copy}
+    return inputs[-1]
+
+
+def _casts(inputs: list[Node], written: Sequence[int], is_wanted: Callable[[Node], bool]) -> Casts:
+    return {
+        place: found
+        for place, node in enumerate(inputs)
+        if place not in written and is_wanted(node) and (found := list(filter(_is_autocast, node.users)))
+    }
+
+
+def _layers_on(cast: Node) -> list[Node]:
+    """The linear layers whose weight this is."""
+    forms = [cast, *(user for user in cast.users if user.meta.get("canonical") == "transpose")]
+    return [user for form in forms for user in form.users if user.target is F.linear and user.args[1] is form]
+
+
+def _can_copy(node: Node) -> bool:
     weight = fx.stored_tensor(node)
-    is_frozen = type(weight) is torch.nn.Parameter and not weight.requires_grad and weight.numel() >= MIN_VALUES
-    return bool(weight is not None and is_frozen and can_launch(weight) and is_supported(weight))
+    return type(weight) is torch.nn.Parameter and can_launch(weight) and is_supported(weight)
+
+
+def _is_trained(node: Node) -> bool:
+    return bool(fx.example(node).requires_grad)
+
+
+def _is_adapter(weight: Tensor) -> bool:
+    rank = min(weight.shape)
+    return catalog.LORA.accepts(width=rank) and 8 * rank <= max(weight.shape)
 
 
 def _is_autocast(node: Node) -> bool:

@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from ceiling_scout.compat.torch import require_symbols
+from ceiling_scout.kernels.common.kept_casts import cast_weight
 from ceiling_scout.kernels.ops.gemm_epilogue.op import linear_act
 from ceiling_scout.optimizer.fx import nodes as fx
 from ceiling_scout.optimizer.fx.effects import can_keep_for_backward, has_no_external_users, no_side_effects_between
@@ -20,7 +21,7 @@ from ceiling_scout.optimizer.patterns.linear import match_linear
 def activated_layer(
     x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool, dtype: torch.dtype, activation: str
 ) -> Tensor:
-    weight = weight.T.to(dtype) if transposed else weight
+    weight = cast_weight(weight.T, dtype) if transposed else weight
     with torch.autocast(x.device.type, dtype):
         return writable(linear_act(x, weight.contiguous(), bias, activation))  # type: ignore[arg-type]
 

@@ -16,6 +16,7 @@ from torch.fx import GraphModule, Node
 from ceiling_scout import catalog
 from ceiling_scout.compat.torch import is_fake
 from ceiling_scout.kernels.common.column_sums import bias_gradient
+from ceiling_scout.kernels.common.kept_casts import cast_and_join, cast_weight
 from ceiling_scout.kernels.common.linear_operands import weight_gradient
 from ceiling_scout.kernels.runtime.library import needs_grad
 from ceiling_scout.optimizer.fx import nodes as fx
@@ -43,7 +44,9 @@ def merged_linear(x: Tensor, weights: list[Tensor], biases: list[Tensor]) -> lis
 def concatenated(parts: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
     """Without autograd. A compiler makes one pass of the casts and the copy, and so does `copy_`."""
     if len(parts) == 1:
-        return parts[0].to(dtype)
+        return cast_weight(parts[0], dtype)
+    if (joined := cast_and_join(parts, dtype)) is not None:
+        return joined
     if all(part.dtype == dtype for part in parts) or is_fake(parts[0]):
         return torch.cat([part.to(dtype) for part in parts])
     whole = parts[0].new_empty((sum(map(len, parts)), *parts[0].shape[1:]), dtype=dtype)

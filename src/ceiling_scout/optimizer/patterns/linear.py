@@ -9,6 +9,7 @@ from torch.fx import Node
 
 from ceiling_scout import catalog
 from ceiling_scout.compat.fx import is_erased
+from ceiling_scout.kernels.common.kept_casts import cast_weight
 from ceiling_scout.optimizer.fx import nodes as fx
 from ceiling_scout.optimizer.fx.ops import graph_op
 
@@ -44,7 +45,8 @@ def as_layer(
     x: Tensor, weight: Tensor, bias: Tensor | None, transposed: bool, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """The operands of `F.linear`, in the dtype that autocast would give them."""
-    return x.to(dtype), (weight.T if transposed else weight).to(dtype), None if bias is None else bias.to(dtype)
+    weight = cast_weight(weight.T if transposed else weight, dtype)
+    return x.to(dtype), weight, None if bias is None else cast_weight(bias, dtype)
 
 
 @graph_op

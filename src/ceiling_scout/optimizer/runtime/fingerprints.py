@@ -12,11 +12,12 @@ import torch
 from torch import Tensor
 
 from ceiling_scout.kernels.ops.checksum.op import Checksums
+from ceiling_scout.optimizer.runtime.weight_casts import ChecksumsWithCasts, WeightPass
 
 MAX_COPIED_BYTES = 2**20  # a copy costs the host less than a new table of addresses does
 
 _WHILE_WAITING: ContextVar[Callable[[], object] | None] = ContextVar("while_waiting", default=None)
-_TAKEN: ContextVar[list[tuple[list[Tensor], Tensor]] | None] = ContextVar("taken", default=None)  # weights and sums
+_TAKEN: ContextVar[list[WeightPass] | None] = ContextVar("taken", default=None)
 
 
 class Fingerprints:
@@ -24,7 +25,7 @@ class Fingerprints:
 
     def __init__(self, stored: Sequence[int], others: Sequence[int]) -> None:
         self._stored, self._others = stored, others
-        self._of_stored, self._of_others = Checksums(), Checksums()
+        self._of_stored, self._of_others, self._with_casts = Checksums(), Checksums(), ChecksumsWithCasts()
         self._are_plain: bool | None = None
 
     def __call__(self, args: Sequence[Any]) -> list[tuple[Sequence[int], Tensor]]:
@@ -45,10 +46,10 @@ class Fingerprints:
                 for each in weights
             )
         if weights and self._are_plain:
-            sums = self._of_stored(weights)
-            if (taken := _TAKEN.get()) is not None:
-                taken.append((weights, sums))
-            return [(self._stored, sums)]
+            if (taken := _TAKEN.get()) is None:
+                return [(self._stored, self._of_stored(weights))]
+            taken.append(self._with_casts(weights))
+            return [(self._stored, taken[-1].sums)]
         return _summed(plain_tensors(args, self._stored), self._of_stored)
 
     def changed(self, args: Sequence[Any], before: list[tuple[Sequence[int], Tensor]]) -> set[int]:
@@ -110,9 +111,15 @@ def use_the_wait() -> None:
         work()
 
 
+def pass_over_the_weights() -> WeightPass | None:
+    """That of the running training call. It is made now, if it is still to come."""
+    use_the_wait()
+    return taken[-1] if (taken := _TAKEN.get()) else None
+
+
 def checksums_taken(weights: Sequence[Tensor]) -> tuple[Tensor, list[int]] | None:
     """Those that this call has taken already, and the weights' places among them. Reading the weights again is slow."""
-    for summed, sums in _TAKEN.get() or ():
+    for summed, sums, *_ in _TAKEN.get() or ():
         places = list(map(dict(zip(map(id, summed), itertools.count())).get, map(id, weights)))
         if None not in places:
             return sums, places  # type: ignore[return-value]

@@ -36,17 +36,32 @@ def checksum(Owners, Table, Factors, Sums, BLOCK: tl.constexpr, TILES: tl.conste
 
 
 @triton.jit(do_not_specialize=["is_first", "copies"])
-def recast(Like, Owners, Table, Factors, Sums, is_first, copies, BLOCK: tl.constexpr, TILES: tl.constexpr):
-    """A row of this table: the addresses of a float32 tensor and of its copy, the length, and the first program."""
-    Row = Table + tl.load(Owners + tl.program_id(0)) * 4
+def recast(
+    Like, Owners, Table, Factors, Sums, Totals, Slots, is_first, copies, BLOCK: tl.constexpr, TILES: tl.constexpr
+):
+    """A row of this table: the addresses of a float32 tensor and of its copy, the length, and the first program.
+
+    A program holds its values in registers, and writes them if their sum has changed. Each row's sums add up to what
+    `checksum` gives, at its slot in `Totals`.
+    """
+    row = tl.load(Owners + tl.program_id(0))
+    Row = Table + row * 4
     Words, length = tl.multiple_of(tl.load(Row).to(tl.pointer_type(tl.int32)), 16), tl.load(Row + 2) // 8 * 8
-    first = (tl.program_id(0) - tl.load(Row + 3)) * TILES
-    last, before = tl.minimum(first + TILES, (length + BLOCK - 1) // BLOCK), tl.load(Sums + tl.program_id(0))
-    total = _sum_of_tiles(Words, Factors, length, first, last, BLOCK)
+    Copy = tl.multiple_of(tl.load(Row + 1).to(tl.pointer_type(Like.dtype.element_ty)), 16)
+    first, lane = (tl.program_id(0) - tl.load(Row + 3)) * TILES, tl.arange(0, BLOCK)
+    before, by_lane, held = tl.load(Sums + tl.program_id(0)), tl.zeros((BLOCK,), tl.int64), ()
+    for tile in tl.static_range(TILES):
+        index = (first + tile) * BLOCK + lane
+        held = held + (tl.load(Words + index, index < length, 0),)  # noqa: RUF005
+    for tile in tl.static_range(TILES):
+        by_lane += held[tile].to(tl.int64) * tl.load(Factors + BLOCK + first + tile)
+    total = tl.sum(by_lane * tl.load(Factors + lane))
+    if Totals is not None:
+        tl.atomic_add(Totals + tl.load(Slots + row), total, sem="relaxed")
     if (total != before) | (is_first != 0):
-        Copy = tl.multiple_of(tl.load(Row + 1).to(tl.pointer_type(Like.dtype.element_ty)), 16)
-        for tile in range(first, tl.where(copies != 0, last, first)):
-            index = tile * BLOCK + tl.arange(0, BLOCK)
-            tl.store(Copy + index, tl.load(Words + index, index < length).to(tl.float32, bitcast=True), index < length)
+        if copies != 0:
+            for tile in tl.static_range(TILES):
+                index = (first + tile) * BLOCK + lane
+                tl.store(Copy + index, held[tile].to(tl.float32, bitcast=True), index < length)
         tl.debug_barrier()  # every warp has read the old sum
         tl.store(Sums + tl.program_id(0), total)

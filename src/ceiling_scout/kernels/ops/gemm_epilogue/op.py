@@ -9,6 +9,7 @@ from torch import Tensor
 from ceiling_scout.compat import torch as private
 from ceiling_scout.kernels.common import column_sums
 from ceiling_scout.kernels.common.activations import ACTIVATIONS, Activation, check_activation
+from ceiling_scout.kernels.common.kept_casts import cast_weight
 from ceiling_scout.kernels.common.linear_operands import weight_gradient
 from ceiling_scout.kernels.ops.gated_act.op import reference as gated_act_reference
 from ceiling_scout.kernels.ops.gemm_epilogue import launch
@@ -241,7 +242,7 @@ def _autocast(x: Tensor, *others: Tensor | None) -> list[Any]:
     if not (x.is_cuda or x.is_cpu) or not torch.is_autocast_enabled(x.device.type):
         return [x, *others]
     dtype = torch.get_autocast_dtype(x.device.type)
-    return [each if each is None or each.dtype == torch.float64 else each.to(dtype) for each in (x, *others)]
+    return [each if each is None or each.dtype == torch.float64 else cast_weight(each, dtype) for each in (x, *others)]
 
 
 def _check_layer(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ceiling_scout import catalog
+from ceiling_scout.kernels.common.kept_casts import cast_weight
 from ceiling_scout.kernels.common.linear_operands import aligned_rows, mm_into
 from ceiling_scout.kernels.common.row_reduce import tile_key, tiles
 from ceiling_scout.kernels.ops.cross_entropy.op import MAX_CLASSES, check_loss, row_losses, row_share
@@ -115,7 +116,7 @@ def _in_chunks(
     x, target = aligned_rows(x.contiguous()), target.contiguous().view(-1)
     share = row_share(target, classes, ignore_index, reduction)
     share = share if grad_loss is None else share * grad_loss
-    weight = layer = aligned_rows(weight.to(x.dtype).contiguous())
+    weight = layer = aligned_rows(cast_weight(weight, x.dtype).contiguous())
     if classes % 16:  # the library's fast kernels need every row of logits to start on a 16-byte boundary
         padding = -classes % 64
         layer = torch.cat([weight, weight.new_zeros(padding, hidden)])
@@ -171,7 +172,7 @@ def _on_labelled_rows(
     # As long as can be, since the later ones are often empty.
     chunk = min(len(target), _max_tokens(width * x.element_size(), CHUNK_BYTES * (1 + wanted[1])))
     order, counts = labelled_first(target, ignore_index, chunk)
-    x, weight = x.reshape(-1, hidden).index_select(0, order), aligned_rows(weight.to(x.dtype).contiguous())
+    x, weight = x.reshape(-1, hidden).index_select(0, order), aligned_rows(cast_weight(weight, x.dtype).contiguous())
     fused = GemmExp(x, weight, target.index_select(0, order), share, ignore_index, use_gluon)
     # Of few sizes, so that the CUDA graphs of a pool can share it.
     buffer, terms, carry = x.new_empty(next_power_of_two(chunk * width))[: chunk * width].view(chunk, width), [], None
