@@ -8,7 +8,9 @@ from kernel_checks import DEVICE, DTYPES, assert_close_as_eager, assert_matches_
 
 from ceiling_scout.costs import count
 from ceiling_scout.kernels import gather_scatter
-from ceiling_scout.kernels.ops.gather_scatter import op
+from ceiling_scout.kernels.ops.gather_scatter import launch, op
+from ceiling_scout.kernels.ops.gather_scatter.softmax import edge_softmax
+from ceiling_scout.kernels.ops.gather_scatter.sort import SortedEdges, sort_edges
 from ceiling_scout.schema.calls import Call, Tensor
 
 REDUCTIONS = ["sum", "mean", "max"]
@@ -47,13 +49,19 @@ DEGREES = [0, 3, 17, 0, 0, 1, 9, 30, 8, 0]
 
 
 @pytest.fixture(autouse=True)
-def seeded():
+def seeded_and_sorted(monkeypatch):
     torch.manual_seed(0)
+    monkeypatch.setattr(launch, "MAX_SCANNED_EDGES", 0)
+
+
+@pytest.fixture(params=[0, launch.MAX_SCANNED_EDGES], ids=["sorted", "scanned"])
+def either_route(request, monkeypatch, seeded_and_sorted):
+    monkeypatch.setattr(launch, "MAX_SCANNED_EDGES", request.param)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("reduce", REDUCTIONS)
-def test_outputs_and_gradients(reduce, dtype):
+def test_outputs_and_gradients(reduce, dtype, either_route):
     check(graph(DEGREES, dtype=dtype, shuffled=True), len(DEGREES), reduce)
 
 
@@ -77,21 +85,21 @@ def test_any_degrees_and_width(degrees, width, reduce):
     torch.testing.assert_close(found, reference(*inputs, len(degrees), reduce), atol=1e-4, rtol=1e-5)
 
 
-@pytest.mark.parametrize("config", op._configs(128, 2, False), ids=str)
+@pytest.mark.parametrize("config", launch._configs(128, 2, False), ids=str)
 def test_every_config(config, monkeypatch):
-    monkeypatch.setattr(op._TUNER, "run", lambda device, key, run: run(config))
+    monkeypatch.setattr(launch._TUNER, "run", lambda device, key, run: run(config))
     inputs = graph([3, 0, 270, 9, 1], width=100)
     found = gather_scatter(*inputs, size=5, is_sorted=True)
     torch.testing.assert_close(found, reference(*inputs, 5, "sum"), atol=1e-4, rtol=1e-5)
 
 
 @pytest.mark.parametrize("reduce", REDUCTIONS)
-def test_without_weights(reduce):
+def test_without_weights(reduce, either_route):
     """With so few sources most maxima are ties, which share their gradient."""
     check(graph(DEGREES, sources=5)[:3], len(DEGREES), reduce, is_sorted=True)
 
 
-def test_strided_inputs_mixed_dtypes_and_32_bit_indices():
+def test_strided_inputs_mixed_dtypes_and_32_bit_indices(either_route):
     x, source, target, weight = graph(DEGREES, width=60)
     source, target = torch.stack((source, target), dim=1).int().unbind(1)
     check([x.half()[:, 3:50], source, target, weight.repeat_interleave(2)[::2]], len(DEGREES), is_sorted=True)
@@ -105,7 +113,7 @@ def test_only_the_weights_need_a_gradient():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["kernel", "reference"])
 @pytest.mark.parametrize("reduce", REDUCTIONS)
-def test_targets_out_of_range_are_left_out(reduce, dtype):
+def test_targets_out_of_range_are_left_out(reduce, dtype, either_route):
     x, source, target, weight = graph([2, 4, 0, 6, 300], sources=6, width=8, dtype=dtype)
     target = torch.tensor([-(2**40), 0, 1, 2, 2**32], device=DEVICE)[target]
     leaves = [x.requires_grad_(), weight.requires_grad_()]
@@ -118,14 +126,14 @@ def test_targets_out_of_range_are_left_out(reduce, dtype):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=["kernel", "reference"])
 @pytest.mark.parametrize("reduce", REDUCTIONS)
-def test_nan_and_sources_out_of_range_spoil_their_own_target_alone(reduce, dtype):
+def test_nan_and_sources_out_of_range_spoil_their_own_target_alone(reduce, dtype, either_route):
     x, source, target, weight = graph([2, 2, 2, 300, 2, 2], dtype=dtype)
     source[0], source[2], source[200], weight[-1] = -1, len(x), 2**40, torch.nan
     spoiled = gather_scatter(x, source, target, weight, size=6, reduce=reduce).isnan()
     assert spoiled.all(dim=1).tolist() == spoiled.any(dim=1).tolist() == [True, True, False, True, False, True]
 
 
-def test_a_broken_promise_of_order_gives_nan():
+def test_a_broken_promise_of_order_gives_nan(either_route):
     assert gather_scatter(*graph([200, 300, 5], shuffled=True), size=4, is_sorted=True).isnan().all()
 
 
@@ -161,6 +169,53 @@ def test_under_torch_compile(reduce):
     check(graph(DEGREES, shuffled=True), len(DEGREES), reduce, ours=compiled)
 
 
+@pytest.mark.parametrize("is_deterministic", [False, True])
+def test_a_sort_lists_each_edge_once_in_its_key_s_range(is_deterministic):
+    key, index = torch.randint(600, (2, 1300), device=DEVICE)
+    torch.use_deterministic_algorithms(is_deterministic)
+    try:
+        edges = SortedEdges(*sort_edges(key, index, 1024, 600))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert torch.equal(edges.order.sort().values, torch.arange(1300, device=DEVICE))
+    assert torch.equal(edges.key, key[edges.order]) and torch.equal(edges.index, index[edges.order])
+    assert torch.equal(edges.bounds.diff()[:, 0], key.bincount(minlength=1025)) and not edges.bounds[-1].any()
+    assert all((edges.key[start:end] == row).all() for row, (start, end) in enumerate(edges.bounds.tolist()))
+    assert not is_deterministic or torch.equal(edges.order, key.argsort(stable=True))
+
+
+@pytest.mark.parametrize(("heads", "head_dim", "reduce"), [(3, 5, "sum"), (2, 150, "mean"), (4, 8, "max")])
+def test_a_weight_for_each_head_along_shared_sorts(heads, head_dim, reduce):
+    x, source, target, _ = graph([3, 0, 280, 9], sources=90, width=heads * head_dim, shuffled=True)
+    sorts = sort_edges(target, source, 4, 90), sort_edges(source, target, 90, 4)
+
+    def by_heads(x, weight):
+        parts = zip(x.chunk(heads, 1), weight.T, strict=True)
+        return torch.cat([eager(rows, source, target, each, size=4, reduce=reduce) for rows, each in parts], 1)
+
+    def ours(x, weight):
+        return op.along_edges(x, source, target, weight, 4, reduce, False, *sorts)
+
+    assert_matches_eager(ours, by_heads, [x, random(len(source), heads)])
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("heads", [1, 11])
+def test_a_softmax_over_each_target_s_edges(heads, dtype):
+    degrees = [3, 0, 128, 129, 1, 17, 0, 0, 0, 600]
+    _, source, target, _ = graph(degrees, shuffled=True)
+    edges = SortedEdges(*sort_edges(target, source, len(degrees), 23))
+
+    def by_rows(scores):
+        zeros = scores.new_zeros(len(degrees), heads)
+        amax = zeros.scatter_reduce(0, target[:, None].expand_as(scores), scores.detach(), "amax", include_self=False)
+        powers = (scores - amax[target]).exp()
+        return powers / zeros.index_add(0, target, powers)[target]
+
+    ours = partial(edge_softmax, target=target, order=edges.order, bounds=edges.bounds)
+    assert_matches_eager(ours, by_rows, [random(len(target), heads, dtype=dtype) - 100])
+
+
 def test_its_bytes_are_counted():
     x, index, weight = Tensor((10, 8), "float32"), Tensor((100,), "int64"), Tensor((100,), "float32")
     assert count(Call("ceiling_scout::gather_scatter", (x, index, index, weight, 5))).bytes == 320 + 2000 + 160
@@ -171,15 +226,25 @@ def test_its_bytes_are_counted():
 def test_compiles_for_hopper_with_wide_accesses_and_no_spills():
     kernels = compiled_for_hopper("""
 from ceiling_scout.kernels import gather_scatter
-x, index = torch.ones(64, 128, dtype=torch.bfloat16), torch.zeros(1024, dtype=torch.int64)
+from ceiling_scout.kernels.ops.gather_scatter import op, softmax, sort
+x, index = torch.ones(64, 128, dtype=torch.bfloat16), torch.zeros(2**15, dtype=torch.int64)
 gather_scatter(x, index, index, index.bfloat16(), size=64, is_sorted=True)
+gather_scatter(x, index[:99], index[:99], size=64, reduce="mean", is_sorted=True)
+sort.private.assert_async = lambda *_: None
+edges = sort.sort_edges(index, index, 64, 64)
+shares = softmax.edge_softmax(torch.ones(2**15, 4), index, *edges[2:])
+op.along_edges(torch.ones(64, 256), index, index, shares, 64, "sum", False, edges)
 """)
-    assert [kernel["name"] for kernel in kernels] == ["find_bounds", "reduce_chunks", "reduce_edges"]
-    assert all(kernel["spilled_bytes"] == 0 for kernel in kernels) and "ld.global.v4" in kernels[-1]["ptx"]
+    assert [kernel["name"] for kernel in kernels] == [
+        *("find_bounds", "reduce_chunks", "reduce_edges", "scan_edges"),
+        *("count_edges", "allot_ranges", "place_edges", "edge_softmax", "reduce_chunks", "reduce_edges"),
+    ]
+    assert all(kernel["spilled_bytes"] == 0 for kernel in kernels)
+    assert all("ld.global.v4" in kernel["ptx"] for kernel in kernels if kernel["name"] == "reduce_edges")
 
 
 @pytest.mark.gpu
-def test_odd_sizes_on_a_gpu():
+def test_odd_sizes_on_a_gpu(either_route):
     degrees = [3, 0, 2500, 131, 1]
     x, source, target, weight = inputs = graph(degrees, width=77, shuffled=True)
     check(inputs, len(degrees), "max")
@@ -212,7 +277,7 @@ def test_more_than_two_to_the_31_elements():
 
 
 @pytest.mark.gpu
-def test_in_a_cuda_graph():
+def test_in_a_cuda_graph(either_route):
     inputs = graph([300, 0, 7, 5000], shuffled=True)
     work = partial(gather_scatter, *inputs, size=4)
     work()

@@ -64,6 +64,12 @@ PRIVATE = {
     "sdpa_cudnn": "torch:ops.aten._scaled_dot_product_cudnn_attention",
     "sdpa_efficient": "torch:ops.aten._scaled_dot_product_efficient_attention",
     "sdpa_math": "torch:ops.aten._scaled_dot_product_attention_math",
+    "softmax": "torch._softmax",
+    "log_softmax": "torch._log_softmax",
+    "cross_entropy": "torch._C:_nn.cross_entropy_loss",
+    "silu": "torch._C:_nn.silu",
+    "silu_": "torch._C:_nn.silu_",
+    "gelu_": "torch._C:_nn.gelu_",
     "softmax_backward": "torch._softmax_backward_data",
     "log_softmax_backward": "torch._log_softmax_backward_data",
     "flash_attention_forward": "torch:ops.aten._flash_attention_forward.default",
@@ -86,6 +92,9 @@ PRIVATE = {
     "parse_to": "torch._C:_nn._parse_to",
     "storage_from_pointer": "torch._C._construct_storage_from_data_pointer",
     "clear_cublas_workspaces": "torch._C._cuda_clearCublasWorkspaces",
+    "current_raw_stream": "torch._C._cuda_getCurrentRawStream",
+    "current_cuda_device": "torch._C._cuda_getDevice",
+    "is_stream_capturing": "torch._C._cuda_isCurrentStreamCapturing",
     "storage_address": "torch._C._storage_address",
     "storage_use_count": "torch._C._storage_Use_Count",
     "has_storage": "torch._C._has_storage",
@@ -128,7 +137,9 @@ PRIVATE = {
     "CachingAutotuner": "torch._inductor.runtime.triton_heuristics.CachingAutotuner",
     "cuda_load_module": "torch.cuda._utils._cuda_load_module",
 }
-CUDA_ONLY = {"clear_cublas_workspaces", "cslt_search"}  # a build for the CPU has none of these
+CUDA_ONLY = {  # a build for the CPU has none of these
+    "clear_cublas_workspaces", "cslt_search", "current_raw_stream", "current_cuda_device", "is_stream_capturing",
+}  # fmt: skip
 
 
 # What the modules that serve several remedies read as they run.

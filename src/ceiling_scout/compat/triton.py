@@ -1,5 +1,6 @@
 """What differs between Triton 3.6 and 3.9. Triton is imported only when one of these names is used."""
 
+from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
@@ -28,6 +29,22 @@ def is_tested() -> bool:
 def second_lane_axis() -> int:
     """Of a 3-D load that is contiguous along its last axis alone: the axis that a warp's other lanes spread over."""
     return 0 if _release() == "3.6" else 1
+
+
+def unspecialized(kernel: Any) -> list[bool]:
+    """For each parameter, whether one binary serves all its values of one type."""
+    return [parameter.do_not_specialize for parameter in kernel.params]
+
+
+def launcher_of(compiled: Any) -> Callable[..., None]:
+    """It takes a grid's two sides, a stream, and the kernel's arguments with addresses in place of tensors."""
+    run, function, metadata = compiled.run, compiled.function, compiled.packed_metadata
+
+    def launch(x: int, y: int, stream: int, *arguments: Any) -> None:
+        run(x, y, 1, stream, function, metadata, None, None, None, *arguments)
+
+    launch.binary = compiled  # type: ignore[attr-defined]  # it is unloaded once nothing holds it
+    return launch
 
 
 def _release() -> str:

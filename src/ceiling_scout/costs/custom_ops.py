@@ -332,6 +332,17 @@ def _gather_scatter_backward(
     return cost_of("gather-scatter", 2 * carried * len(grads), reads, grads)
 
 
+@FORMULAS.of("ceiling_scout::sort_edges", "key index rows")
+def _sort_edges(key: Tensor, index: Tensor, rows: int) -> Cost:
+    results = [Tensor((3, key.elements), "int32"), Tensor((rows + 1, 2), "int32")]
+    return cost_of("gather-scatter", 0, (key, index), results)
+
+
+@FORMULAS.of("ceiling_scout::edge_softmax", "scores order bounds")
+def _edge_softmax(scores: Tensor, order: Tensor, bounds: Tensor) -> Cost:
+    return cost_of("gather-scatter", scores.elements, (scores, order, bounds), [like(scores)])
+
+
 # Experts. The forward pass over stacked weights is with the engines', in `serving`.
 
 

@@ -10,7 +10,9 @@ from typing import Any, TypeVar, cast
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
+from ceiling_scout.compat import torch as private
 from ceiling_scout.kernels.common.activations import ACTIVATIONS
 from ceiling_scout.kernels.ops.attention import op as attention_op
 from ceiling_scout.kernels.ops.cross_entropy import op as cross_entropy_op
@@ -24,6 +26,16 @@ from ceiling_scout.kernels.runtime import small
 
 Op = TypeVar("Op", bound=Callable[..., Any])
 
+_REDUCTIONS = {"none": 0, "mean": 1, "sum": 2}
+# Our checks are paid for by skipping torch's Python, and by writing over what we have just made.
+_QUICK = ACTIVATIONS | {"relu": torch.relu, "silu": lambda x: private.silu(x)}
+_IN_PLACE: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": lambda x: private.gelu_(x),
+    "gelu_tanh": lambda x: private.gelu_(x, approximate="tanh"),
+    "relu": torch.relu_,
+    "silu": lambda x: private.silu_(x),
+}
+
 
 def _in_front_of(op: Op) -> Callable[[Callable[..., Any]], Op]:
     """The decorated function takes the op's arguments, and returns None to leave a call to it."""
@@ -31,7 +43,7 @@ def _in_front_of(op: Op) -> Callable[[Callable[..., Any]], Op]:
     def decorate(plain: Callable[..., Any]) -> Op:
         @functools.wraps(op)
         def call(*args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling():
+            if is_dynamo_compiling():
                 return op(*args, **kwargs)
             try:
                 result = plain(*args, **kwargs)
@@ -51,7 +63,7 @@ def _in_front_of(op: Op) -> Callable[[Callable[..., Any]], Op]:
 def softmax(x: Tensor, dim: int = -1, *, log: bool = False) -> Tensor | None:
     if not small.is_small(x):
         return None
-    return x.log_softmax(dim, x.dtype) if log else x.softmax(dim, x.dtype)
+    return (private.log_softmax if log else private.softmax)(x, dim, False)  # which autocast leaves alone
 
 
 @_in_front_of(norm_op.norm)
@@ -70,13 +82,13 @@ def norm(
         y = torch.rms_norm(x, (x.shape[-1],), weight, eps)
     else:
         return None
-    y = y if activation is None else ACTIVATIONS[activation](y)
+    y = y if activation is None else _activated(y, activation)
     return (y, x) if return_sum else y
 
 
 @_in_front_of(gated_act_op.gated_act)
 def gated_act(gate: Tensor, up: Tensor, activation: str = "silu") -> Tensor | None:
-    return ACTIVATIONS[activation](gate) * up if small.is_small(gate) and _is_like(up, gate) else None
+    return _times(_QUICK[activation](gate), up) if small.is_small(gate) and _is_like(up, gate) else None
 
 
 @_in_front_of(gemm_op.linear_act)
@@ -86,7 +98,7 @@ def linear_act(
 ) -> Tensor | None:  # fmt: skip
     if (y := _small_linear(x, weight, bias)) is None or not _is_like(residual, y):
         return None
-    y = y if activation is None else ACTIVATIONS[activation](y)
+    y = y if activation is None else _activated(y, activation)
     return y if residual is None else y + residual
 
 
@@ -98,7 +110,7 @@ def gated_linear(
     if not (_is_like(up_weight, gate_weight) and _is_bias(up_bias, up_weight)):
         return None
     gate = _small_linear(x, gate_weight, gate_bias)
-    return None if gate is None else ACTIVATIONS[activation](gate) * F.linear(x, up_weight, up_bias)
+    return None if gate is None else _times(_activated(gate, activation), F.linear(x, up_weight, up_bias))
 
 
 @_in_front_of(cross_entropy_op.cross_entropy)
@@ -107,13 +119,11 @@ def cross_entropy(
 ) -> Tensor | None:
     if not small.is_small(logits) or logits.dtype == torch.float64 or not 0 <= label_smoothing <= 1:
         return None
-    if target.shape != logits.shape[:-1] or target.dtype != torch.int64 or reduction not in ("mean", "sum", "none"):
+    if target.shape != logits.shape[:-1] or target.dtype != torch.int64 or reduction not in _REDUCTIONS:
         return None
     if logits.ndim != 2:
         return cross_entropy_op.reference(logits, target, ignore_index, label_smoothing, reduction)
-    return F.cross_entropy(
-        logits.float(), target, ignore_index=ignore_index, label_smoothing=label_smoothing, reduction=reduction
-    )
+    return private.cross_entropy(logits.float(), target, None, _REDUCTIONS[reduction], ignore_index, label_smoothing)
 
 
 @_in_front_of(linear_cross_entropy_op.linear_cross_entropy)
@@ -140,6 +150,18 @@ def attention(
 def sparse24_matmul(x: Tensor, weight: sparse24_op.TwoFour, bias: Tensor | None = None) -> Tensor | None:
     # A large weight takes long to read however few the rows are, and ours reads half of it.
     return _small_linear(x, weight.dense, bias) if small.is_small(weight.dense, 1 / 16) else None
+
+
+def _activated(fresh: Tensor, activation: str) -> Tensor:
+    return (_QUICK if _is_tracked(fresh) else _IN_PLACE)[activation](fresh)
+
+
+def _times(fresh: Tensor, other: Tensor) -> Tensor:
+    return fresh * other if other.requires_grad or _is_tracked(fresh) else fresh.mul_(other)
+
+
+def _is_tracked(tensor: Tensor) -> bool:
+    return tensor.requires_grad or private.functorch_transforms_active()
 
 
 def _small_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:

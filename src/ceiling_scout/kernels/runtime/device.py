@@ -20,20 +20,22 @@ _INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
 def can_launch(*tensors: torch.Tensor | None) -> bool:
     """Whether our kernels take these tensors. If not, the op runs its reference."""
-    return can_launch_on_dense(*tensors) and all(each is None or each.layout == torch.strided for each in tensors)
+    for tensor in tensors:  # a generator would take longer than the tests
+        if tensor is not None and tensor.layout != torch.strided:
+            return False
+    return can_launch_on_dense(*tensors)
 
 
 def can_launch_on_dense(*tensors: torch.Tensor | None) -> bool:
     """For a backward pass, where Dynamo refuses to read a layout."""
-    return (
-        _HAS_TRITON
-        and not is_transformed()
-        and all(
+    if not _HAS_TRITON or is_transformed():
+        return False
+    for tensor in tensors:
+        if tensor is not None and not (
             (tensor.is_cuda or (_INTERPRETED and tensor.is_cpu)) and tensor.dtype in FLOATS and tensor.numel() > 0
-            for tensor in tensors
-            if tensor is not None
-        )
-    )
+        ):
+            return False
+    return True
 
 
 def is_transformed() -> bool:
@@ -49,7 +51,7 @@ def is_capturing() -> bool:
 
 def as_rows(tensor: torch.Tensor) -> torch.Tensor:
     """A matrix whose rows are dense, without a copy where the strides allow."""
-    rows = tensor.reshape(-1, tensor.shape[-1])
+    rows = tensor if tensor.ndim == 2 else tensor.reshape(-1, tensor.shape[-1])
     return rows if rows.stride(1) == 1 else rows.contiguous()
 
 

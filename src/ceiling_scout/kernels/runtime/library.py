@@ -4,8 +4,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
+from torch.overrides import has_torch_function
+
+from ceiling_scout.compat import torch as private
 
 _LIBRARY = torch.library.Library("ceiling_scout", "FRAGMENT")
+_PLAIN = frozenset({torch.Tensor, torch.nn.Parameter, type(None), bool, int, float, str, torch.dtype})
+_launches: dict[object, Callable[..., Any]] = {}
 
 
 def define_op(schema: str, launch: Callable[..., Any], allocate: Callable[..., Any]) -> Callable[..., Any]:
@@ -16,18 +22,41 @@ def define_op(schema: str, launch: Callable[..., Any], allocate: Callable[..., A
     name = _LIBRARY.define(schema)
 
     def launch_on_its_device(first: torch.Tensor, *rest: Any) -> Any:
-        if not first.is_cuda or first.device.index == torch.cuda.current_device():
+        if not first.is_cuda or first.get_device() == private.current_cuda_device():
             return launch(first, *rest)
         with torch.cuda.device(first.device):  # Triton launches on the current device, whatever the tensors'
             return launch(first, *rest)
 
     _LIBRARY.impl(name, launch_on_its_device, "CompositeExplicitAutograd")
     torch.library.register_fake(f"ceiling_scout::{name}", allocate, lib=_LIBRARY)
-    return getattr(torch.ops.ceiling_scout, name).default
+    op = getattr(torch.ops.ceiling_scout, name).default
+    _launches[op] = launch_on_its_device
+    return op
+
+
+def direct(op: Callable[..., Any]) -> Callable[..., Any]:
+    """Calls an op of `define_op`, past the dispatcher while no compiler, mode, subclass or profiler would see it."""
+    launch = _launches[op]
+
+    def call(*arguments: Any) -> Any:
+        is_seen = (
+            is_dynamo_compiling()
+            or not _PLAIN.issuperset(map(type, arguments))
+            or has_torch_function(arguments)
+            or private.dispatch_stack_length()
+            or private.profiler_enabled()
+            or private.jit_tracing_state()
+        )
+        return op(*arguments) if is_seen else launch(*arguments)
+
+    return call
 
 
 def needs_grad(*tensors: torch.Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+    for tensor in tensors:  # a generator would take longer than the tests
+        if tensor is not None and tensor.requires_grad:
+            return torch.is_grad_enabled()
+    return False
 
 
 def refuse_second_derivative(name: str) -> None:

@@ -8,11 +8,13 @@ import os
 
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
-from torch.cuda import is_current_stream_capturing
+from torch.compiler import is_dynamo_compiling
+
+from ceiling_scout.compat import torch as private
 
 # Values in the result. A few passes over this many take even a slow GPU no longer than our launch takes the host.
 EAGER_BELOW = int(os.environ.get("CEILING_SCOUT_EAGER_BELOW", 2**20))
+_PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def is_small(first: Tensor, scale: float = 1) -> bool:
@@ -21,11 +23,12 @@ def is_small(first: Tensor, scale: float = 1) -> bool:
     Never in a compiled or captured graph, where the host pays once.
     """
     return (
-        not is_compiling()
+        not is_dynamo_compiling()
+        and type(first) in _PLAIN  # and so not one of a tracer's
         and first.is_cuda
         and first.numel() * scale < EAGER_BELOW
-        and not is_current_stream_capturing()
         and first.is_floating_point()
+        and not private.is_stream_capturing()
     )
 
 

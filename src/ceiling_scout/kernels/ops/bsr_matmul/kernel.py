@@ -84,6 +84,25 @@ def bsr_gemm(
             acc = tl.zeros_like(acc)
 
 
+@triton.jit(do_not_specialize=["tokens", "pairs"])
+def bsr_gemm_small(
+    X, W, Y, Bias, Table, tokens, pairs, X_STRIDE: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr,
+    BLOCK: tl.constexpr, BLOCK_M: tl.constexpr,
+):  # fmt: skip
+    """Y = X @ W.T + Bias, for packed blocks. It takes pointers, since descriptors cost the host more than it runs."""
+    line, side = Table + tl.program_id(0) * pairs * 2, tl.arange(0, BLOCK)
+    token = (tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M))[:, None].to(tl.int64)
+    acc = tl.zeros((BLOCK_M, BLOCK), tl.float32)
+    for step in range(tl.load(line + 1)):
+        k, index = tl.load(line + 2 + step * 2) * BLOCK + side[None, :], tl.load(line + 3 + step * 2)
+        x = tl.load(X + token * X_STRIDE + k, (token < tokens) & (k < INPUTS), 0)
+        acc = tl.dot(x, tl.load(W + (index * BLOCK + side[None, :]) * BLOCK + side[:, None]), acc)
+    column = tl.load(line) * BLOCK + side[None, :]
+    if Bias is not None:
+        acc += tl.load(Bias + column, column < OUTPUTS).to(tl.float32)
+    tl.store(Y + token * OUTPUTS + column, acc, (token < tokens) & (column < OUTPUTS))
+
+
 @triton.jit(do_not_specialize=["pairs", "tokens"])
 def bsr_weight_gradient(
     Rows, Columns, Grad, Table, pairs, tokens, BLOCK: tl.constexpr, BLOCK_K: tl.constexpr, PACKED: tl.constexpr

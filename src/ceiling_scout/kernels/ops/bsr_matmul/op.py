@@ -12,13 +12,17 @@ from ceiling_scout import catalog
 from ceiling_scout.kernels.common.linear_operands import aligned_rows, check_linear, is_half
 from ceiling_scout.kernels.common.transpose import transposed_copy
 from ceiling_scout.kernels.ops.bsr_matmul.format import BlockSparse, blocks_at
+from ceiling_scout.kernels.runtime import small
 from ceiling_scout.kernels.runtime.autotune import Autotuner
 from ceiling_scout.kernels.runtime.device import as_rows, can_launch, num_sms, tma_descriptor
 from ceiling_scout.kernels.runtime.gluon_route import GluonRoute
-from ceiling_scout.kernels.runtime.library import define_op, needs_grad, refuse_second_derivative
+from ceiling_scout.kernels.runtime.launcher import kernels_in, launch_kernel
+from ceiling_scout.kernels.runtime.library import define_op, direct, needs_grad, refuse_second_derivative
 
 FEW_TOKENS = 128
 _GLUON_BLOCK_M, _GLUON_GROUP_M, _GLUON_STAGES = 256, 4, {64: 5, 128: 4}  # stages by block
+_KERNELS = "ceiling_scout.kernels.ops.bsr_matmul.kernel"
+_SMALL_BLOCK_M, _READS_PER_VALUE = 32, 16  # a weight in L2 is read that much faster than a value is passed over
 _MIN_FILL = 0.94
 _MIN_GRADIENT_BLOCK = 64  # smaller ones reuse so little of what they load that the dense GEMM is quicker
 
@@ -97,6 +101,8 @@ def _allocate(
 def _launch(
     x: Tensor, values: Tensor, bias: Tensor | None, table: Tensor, outputs: int, block: int, transposed: bool
 ) -> Tensor:
+    if values.ndim == 3 and not transposed and _is_small(x, values):
+        return _launch_small(x, values, bias, table, outputs, block)
     from ceiling_scout.kernels.ops.bsr_matmul.kernel import bsr_gemm
 
     rows, weights, block_k = aligned_rows(x), aligned_rows(values), min(block, 64)
@@ -142,6 +148,22 @@ def _launch(
     return _ROUTE.run(x.device, variant, len(rows) * values.numel(), launch)
 
 
+def _is_small(x: Tensor, values: Tensor) -> bool:
+    """By the weights that its tiles of tokens read."""
+    return small.is_small(values, -(-x.numel() // x.shape[-1] // _SMALL_BLOCK_M) / _READS_PER_VALUE)
+
+
+def _launch_small(x: Tensor, values: Tensor, bias: Tensor | None, table: Tensor, outputs: int, block: int) -> Tensor:
+    rows, y = as_rows(x), x.new_empty((*x.shape[:-1], outputs))
+    (tokens, inputs), (lines, pairs, _) = rows.shape, table.shape
+    launch_kernel(
+        kernels_in(_KERNELS).bsr_gemm_small, (lines, -(-tokens // _SMALL_BLOCK_M)),
+        (rows, values.contiguous(), y, None if bias is None else bias.contiguous(), table.contiguous()),
+        tokens, pairs, rows.stride(0), inputs, outputs, block, _SMALL_BLOCK_M, num_stages=2,
+    )  # fmt: skip
+    return y
+
+
 def _allocate_gradient(rows: Tensor, columns: Tensor, values: Tensor, by_row: Tensor, block: int) -> Tensor:
     return values.new_empty(values.shape)
 
@@ -166,6 +188,7 @@ _op = define_op(
     _launch,
     _allocate,
 )
+_direct_op = direct(_op)
 _gradient_op = define_op(
     "bsr_weight_gradient(Tensor rows, Tensor columns, Tensor values, Tensor by_row, int block) -> Tensor",
     _launch_gradient,
@@ -179,7 +202,7 @@ def _matmul(
 ) -> Tensor:  # fmt: skip
     if needs_grad(x, values, bias):
         return _Matmul.apply(x, values, bias, by_row, by_column, places, outputs, block, transposed)
-    return _op(x, values, bias, by_column if transposed else by_row, outputs, block, transposed)
+    return _direct_op(x, values, bias, by_column if transposed else by_row, outputs, block, transposed)
 
 
 class _Matmul(torch.autograd.Function):
@@ -215,9 +238,9 @@ class _Matmul(torch.autograd.Function):
 def _check(x: Tensor, weight: BlockSparse, bias: Tensor | None) -> None:
     if not isinstance(weight, BlockSparse):
         raise ValueError(f"weight must come from pack_blocks(weight, block), not be a {type(weight).__name__}.")
-    values, side = weight.values, weight.values.shape[-1]
-    grid = (weight.by_row.shape[0], weight.by_column.shape[0])
-    if values.shape != (weight.places.shape[0], side, side) or grid != tuple(-(-n // side) for n in weight.shape):
+    values, (outputs, inputs) = weight.values, weight.shape
+    side, grid = (shape := values.shape)[-1], (weight.by_row.shape[0], weight.by_column.shape[0])
+    if shape != (weight.places.shape[0], side, side) or grid != (-(-outputs // side), -(-inputs // side)):
         raise ValueError(f"weight.values of shape {tuple(values.shape)} are not the blocks that pack_blocks found.")
     if weight.by_row.device != values.device:
         raise ValueError(f"weight was packed on {weight.by_row.device}. Pack it again on {values.device}.")

@@ -9,7 +9,7 @@ from torch.nn.functional import linear, pad
 
 from ceiling_scout.compat import torch as private
 from ceiling_scout.costs.quantized.elements import E4M3
-from ceiling_scout.kernels.common.pdl import pdl_options, supports_pdl
+from ceiling_scout.kernels.common.pdl import supports_pdl
 from ceiling_scout.kernels.common.split_k import max_splits, plan_split_k
 from ceiling_scout.kernels.quant import quantize
 from ceiling_scout.kernels.quant.autograd import check, has_kernel, with_gradients
@@ -17,7 +17,8 @@ from ceiling_scout.kernels.quant.layout import BLOCK, FP8_BLOCKS, QuantizedWeigh
 from ceiling_scout.kernels.runtime.autotune import Autotuner
 from ceiling_scout.kernels.runtime.device import as_rows, next_power_of_two, num_sms, tma_descriptor
 from ceiling_scout.kernels.runtime.gluon_route import GluonRoute
-from ceiling_scout.kernels.runtime.library import define_op
+from ceiling_scout.kernels.runtime.launcher import kernels_in, launch_kernel
+from ceiling_scout.kernels.runtime.library import define_op, direct
 
 Accumulate = Literal["fp32", "fp16"]
 
@@ -25,6 +26,7 @@ Accumulate = Literal["fp32", "fp16"]
 MAX_ACTIVATION = {"fp32": E4M3.largest, "fp16": 0.875}
 MAX_FUSED_TOKENS = 64  # each tile of outputs quantizes the tokens again, which is free only while memory is the limit
 
+_KERNELS = "ceiling_scout.kernels.ops.fp8_linear.kernel"
 _FP8_CORES = (8, 9)
 _LARGE_RESULT = 2**21
 _LIBRARY_HAS_BLOCKS = tuple(map(int, (torch.version.cuda or "0").split("."))) >= (12, 9)
@@ -42,7 +44,7 @@ def fp8_linear(
         raise ValueError(f"accumulate must be 'fp32' or 'fp16', not {accumulate!r}.")
 
     def gemm(x: Tensor, weight: QuantizedWeight, bias: Tensor | None) -> Tensor:
-        return _op(x, weight.codes, weight.scales, bias, weight.shape[0], accumulate)
+        return _direct_op(x, weight.codes, weight.scales, bias, weight.shape[0], accumulate)
 
     return with_gradients(gemm, x, weight, bias)
 
@@ -128,19 +130,18 @@ def _launch(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, outpu
 
 
 def _few_tokens(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, y: Tensor, accumulate: str) -> Tensor:
-    from ceiling_scout.kernels.ops.fp8_linear.kernel import fp8_gemm_split_k
-
     (tokens, inputs), outputs, steps = x.shape, y.shape[-1], scales.shape[1]
-    tile_tokens = max(16, next_power_of_two(tokens))
+    tile_tokens, use_pdl = max(16, next_power_of_two(tokens)), supports_pdl(x.device)
 
     def run(config: FewTokensConfig) -> None:
         grid, partials, counters = plan_split_k(
             y, -(-outputs // config.block_n), steps, tile_tokens, config.programs_per_sm
         )
-        fp8_gemm_split_k[grid](
-            x, codes, scales, bias, y, partials, counters, x.stride(0), tokens, outputs, inputs, steps,
-            MAX_ACTIVATION[accumulate], accumulate == "fp16", tile_tokens, config.block_n, max_splits(tile_tokens),
-            num_warps=config.num_warps, num_stages=config.num_stages, **pdl_options(supports_pdl(x.device)),
+        launch_kernel(
+            kernels_in(_KERNELS).fp8_gemm_split_k, grid, (x, codes, scales, bias, y, partials, counters),
+            x.stride(0), tokens, outputs, inputs, steps, MAX_ACTIVATION[accumulate], accumulate == "fp16", tile_tokens,
+            config.block_n, max_splits(tile_tokens), use_pdl, num_warps=config.num_warps, num_stages=config.num_stages,
+            **{"launch_pdl": True} if use_pdl else {},
         )  # fmt: skip
 
     _FEW.run(x.device, (tile_tokens,), run)
@@ -197,3 +198,4 @@ _op = define_op(
     _launch,
     _allocate,
 )
+_direct_op = direct(_op)
