@@ -178,3 +178,75 @@ def test_pyg_layers(layer, reduce):
         forward, _ = remedied(model, ["gather-scatter"])
         torch.testing.assert_close(model(*inputs), expected)
     assert forward.remedies[0].summary()
+
+
+def calls_left(forward):
+    """In the last graph that passes messages."""
+    graphs = [[str(node.target) for node in each.graph.nodes] for each in forward.rewriter.rewritten]
+    return " ".join([calls for calls in graphs if any("pass_messages" in call for call in calls)][-1])
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "softmaxes"),
+    [("GraphSAGE", {}, 0), ("GIN", {}, 0), ("GAT", {"heads": 2}, 1), ("GAT", {"heads": 2, "v2": True}, 1)],
+)
+def test_pyg_networks_train_with_one_sort_each_way_and_no_scatter_left(name, options, softmaxes):
+    model = getattr(pytest.importorskip("torch_geometric.nn"), name)(WIDTH, 8, 2, **options).to(DEVICE)
+    batches = [graph(nodes, edges)[:2] for nodes, edges in ((9, 40), (12, 33))]
+
+    def results():
+        outputs = [model(*batch) for batch in batches]
+        return outputs, torch.autograd.grad(sum(each.sin().sum() for each in outputs), list(model.parameters()))
+
+    expected = results()
+    forward, _ = remedied(model, ["gather-scatter"])
+    forward.rewriter.rewritten = []
+    torch.testing.assert_close(results(), expected, atol=1e-4, rtol=1e-4)
+    calls = calls_left(forward)
+    forward.forget()
+    assert (calls.count("sort_edges"), calls.count("softmax_by_target")) == (2, softmaxes)
+    assert "scatter" not in calls and "zeros" not in calls
+
+
+def attention(epsilon=0.0, total_by=1, leaks=False):
+    def function(x, edges, weight):
+        amax = weight.new_zeros(NODES).scatter_reduce(0, edges[1], weight, "amax", include_self=False)
+        powers = (weight - amax[edges[1]]).exp()
+        total = powers.new_zeros(NODES).index_add(0, edges[total_by], powers) + epsilon
+        shares = powers / total[edges[1]]
+        return torch.zeros_like(x).index_add(0, edges[1], shares[:, None] * x[edges[0]]), powers if leaks else x
+
+    return function
+
+
+@pytest.mark.parametrize(
+    ("function", "is_softmax"),
+    [(attention(), True), (attention(0.1), False), (attention(total_by=0), False), (attention(leaks=True), False)],
+)
+def test_only_a_whole_softmax_by_target_is_replaced(function, is_softmax):
+    forward, inputs = rewritten(function, "gather-scatter"), graph()
+    forward.rewriter.rewritten = []
+    torch.testing.assert_close(forward(*inputs), function(*inputs), equal_nan=True)
+    assert ("softmax_by_target" in calls_left(forward)) == is_softmax
+    forward.forget()
+
+
+def edges_rewired_between_layers(x, edges, weight):
+    x = torch.zeros_like(x).index_add(0, edges[1], x.index_select(0, edges[0]))
+    edges[1, :20] = 3
+    return torch.zeros_like(x).index_add(0, edges[1], x.index_select(0, edges[0]))
+
+
+def divided_by(side, least):
+    def function(x, edges, weight):
+        count = x.new_zeros(NODES).index_add(0, edges[side], torch.ones_like(weight)).clamp(min=least)
+        return torch.zeros_like(x).index_add(0, edges[1], x[edges[0]]) / count[:, None]
+
+    return function
+
+
+@pytest.mark.parametrize(
+    "function", [edges_rewired_between_layers, divided_by(1, 1), divided_by(0, 1), divided_by(1, 5)]
+)
+def test_sorts_and_degrees_are_taken_only_from_the_same_edges(function):
+    assert applies(function)

@@ -1,39 +1,67 @@
-"""Run message passing as our kernel, which makes no tensor of messages and uses no atomics."""
+"""Run message passing as our kernels, which make no tensor of messages. Layers share each sort of the edges."""
+
+import math
+import operator
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from ceiling_scout import catalog
 from ceiling_scout.compat.fx import is_erased
-from ceiling_scout.compat.torch import assert_async
-from ceiling_scout.kernels.ops.gather_scatter.op import gather_scatter
+from ceiling_scout.kernels.ops.gather_scatter.op import along_edges
+from ceiling_scout.kernels.ops.gather_scatter.softmax import edge_softmax
+from ceiling_scout.kernels.ops.gather_scatter.sort import SortedEdges, sort_edges
 from ceiling_scout.kernels.runtime.device import can_launch
 from ceiling_scout.optimizer.fx import nodes as fx
+from ceiling_scout.optimizer.fx.effects import can_keep_for_backward
 from ceiling_scout.optimizer.fx.ops import graph_op
 from ceiling_scout.optimizer.fx.replace import inserting_for, substitute
 from ceiling_scout.optimizer.passes._kernel_remedy import KernelRemedy
-from ceiling_scout.optimizer.patterns.message_passing import MessagePassing, match_message_passing
+from ceiling_scout.optimizer.patterns.message_passing import (
+    EdgeSoftmax,
+    MessagePassing,
+    identity_of,
+    is_written,
+    match_edge_softmax,
+    match_message_passing,
+    match_scatter,
+)
+
+# What only the replaced ops read: their zeros, the views of their indices, and a mean's count.
+_LEFT_OVER = frozenset(
+    {"zeros", "new_zeros", "zeros_like", "ones", "new_ones", "ones_like", "view", "unsqueeze", "expand", "expand_as"}
+    | {"getitem", "size", "Size", "clamp", "clamp_min", "scatter_add", "scatter_add_", "index_add", "index_add_"}
+)
 
 
 @graph_op
 def pass_messages(
-    x: Tensor, source: Tensor, target: Tensor, weight: Tensor | None, zeros: Tensor, reduce: str, wraps: bool
-) -> Tensor:
-    """An index out of range trips an assertion on the device, as in torch. The kernel alone would pass over it."""
-    target, size = target.flatten(), zeros.shape[0]
-    if wraps:
-        source = torch.where(source < 0, source + x.shape[0], source)
-    is_valid = (source >= 0) & (source < x.shape[0]) & (target >= 0) & (target < size)
-    assert_async(is_valid.all(), "An edge's index is out of range.")
-    weight = None if weight is None else weight.flatten()
-    return gather_scatter(x, source, target, weight, size=size, reduce=reduce)  # type: ignore[arg-type]
+    x: Tensor, source: Tensor, target: Tensor, weight: Tensor | None, size: int, reduce: str, by_target: list[Tensor],
+    by_source: list[Tensor],
+) -> Tensor:  # fmt: skip
+    weight = None if weight is None else weight.flatten(1)
+    result = along_edges(x.flatten(1), source, target, weight, size, reduce, False, by_target, by_source)
+    return result if x.ndim == 2 else result.unflatten(1, x.shape[1:])
+
+
+@graph_op
+def softmax_by_target(scores: Tensor, target: Tensor, by_target: list[Tensor]) -> Tensor:
+    edges, rows = SortedEdges(*by_target), scores[:, None] if scores.ndim == 1 else scores.flatten(1)
+    result = edge_softmax(rows, target, edges.order, edges.bounds)
+    return result if scores.ndim == 2 else result.view(scores.shape)
+
+
+@graph_op
+def counted_from_the_start(index: Tensor, rows: int) -> Tensor:
+    return torch.where(index < 0, index + rows, index)
 
 
 @graph_op
 def shaped_as_messages(x: Tensor, source: Tensor, dtype: torch.dtype) -> Tensor:
     """It takes no memory."""
-    return x.new_empty((), dtype=dtype).expand(source.shape[0], x.shape[1])
+    return x.new_empty((), dtype=dtype).expand(source.shape[0], *x.shape[1:])
 
 
 class GatherScatter(KernelRemedy):
@@ -41,38 +69,150 @@ class GatherScatter(KernelRemedy):
 
     @fx.adds_no_guards
     def rewrite(self, graph: GraphModule) -> None:
+        sorts = _Sorts()
+        for scatter in filter(
+            None, map(match_scatter, graph.graph.nodes)
+        ):  # later readers of the zeros read its result
+            scatter.zeros.replace_all_uses_with(scatter.nodes[-1], scatter.nodes[-1].__lt__)
         for node in list(graph.graph.nodes):
             if not is_erased(node) and (site := match_message_passing(node)) and _is_ours(site):
-                _replace(site)
+                _replace(site, sorts)
                 self.num_matches += 1
+        for node in list(graph.graph.nodes) if sorts.made else ():
+            softmax = not is_erased(node) and match_edge_softmax(node)
+            if softmax and can_launch(fx.example(node)) and can_keep_for_backward(node, node):
+                _replace_softmax(softmax, sorts)
 
     def summary(self) -> str | None:
         return f"our gather + scatter kernel runs in {self.num_matches} places" if self.num_matches else None
 
 
+class _Sorts:
+    """The graph's calls of `sort_edges`, each made where it is first needed."""
+
+    def __init__(self) -> None:
+        self.made: dict[tuple[object, ...], list[Node]] = {}
+        self._wrapped: dict[object, Node] = {}
+
+    def of(self, key: Node, index: Node, rows: Any, table_rows: Any) -> list[Node]:
+        name = (identity_of(key), _name_of(rows), identity_of(index), _name_of(table_rows))
+        if name not in self.made:
+            sort = fx.call(key.graph, sort_edges, key, index, rows, table_rows)
+            self.made[name] = [fx.call(key.graph, operator.getitem, sort, i) for i in range(len(SortedEdges._fields))]
+        return self.made[name]
+
+    def before(self, place: Node, key: Node) -> list[Node] | None:
+        """A sort by this key. It is moved up to `place` if it comes later, with what it needs of views and sizes."""
+        parts = next((parts for name, parts in self.made.items() if name[0] == identity_of(key)), None)
+        late = _late_sources(parts, place) if parts else set()
+        if not all(map(_can_move_up, late)):
+            return None
+        for node in sorted(late):
+            place.prepend(node)
+            fx.put_in_module_of(place, node)
+        return parts
+
+    def from_the_start(self, index: Node, rows: Any) -> Node:
+        name = (identity_of(index), _name_of(rows))
+        if name not in self._wrapped:
+            self._wrapped[name] = fx.call(index.graph, counted_from_the_start, index, rows)
+        return self._wrapped[name]
+
+
+def _name_of(size: Any) -> str:
+    return str(fx.example(size) if isinstance(size, Node) else size)
+
+
+def _late_sources(nodes: list[Node], place: Node) -> set[Node]:
+    late = {node for node in nodes if node >= place}
+    return late.union(*(_late_sources(node.all_input_nodes, place) for node in late))
+
+
+def _can_move_up(node: Node) -> bool:
+    is_pure = node.target in (sort_edges, counted_from_the_start, operator.getitem) and not any(
+        map(is_written, node.all_input_nodes)
+    )
+    return is_pure or fx.op_name(node) == "size"
+
+
 def _is_ours(site: MessagePassing) -> bool:
-    edges, width = map(fx.size_hint, fx.example(site.messages[-1]).shape)
+    x, last = site.gather.x, site.nodes[-1]
+    edges, *row = map(fx.size_hint, fx.example(site.scatter.values).shape)
     # Where a maximum is zero, torch's gradient counts the zero that it started from as a tie.
     return (
         (site.reduce != "max" or not any(fx.example(node).requires_grad for node in site.nodes))
-        and can_launch(fx.example(site.x), fx.example(site.weight) if site.weight else None)
-        and catalog.GATHER_SCATTER.accepts(rows=edges, width=width)
+        and can_launch(fx.example(x), fx.example(site.weight) if site.weight else None)
+        and catalog.GATHER_SCATTER.accepts(rows=edges, width=math.prod(row))
+        and can_keep_for_backward(x, last)
     )
 
 
-def _replace(site: MessagePassing) -> None:
-    scatter = site.nodes[-1]
+def _replace(site: MessagePassing, sorts: _Sorts) -> None:
+    (x, source, wraps), last, graph = site.gather, site.nodes[-1], site.gather.x.graph
     for messages in site.messages:
-        if readers := [user for user in messages.users if user not in site.nodes]:
-            with inserting_for(messages):
-                shaped = fx.call(scatter.graph, shaped_as_messages, site.x, site.source, fx.example(messages).dtype)
-            for reader in readers:
-                reader.replace_input_with(messages, shaped)
-    site.zeros.replace_all_uses_with(scatter, lambda user: user > scatter)
-    with inserting_for(scatter):
-        operands = (site.x, site.source, site.target, site.weight, site.zeros, site.reduce, site.wraps)
-        substitute(scatter, fx.call(scatter.graph, pass_messages, *operands))
-    fx.remove(site.nodes)
+        _give_stand_in(messages, site.nodes, x, source)
+    with inserting_for(last):
+        target, size, sources = _flat(site.scatter.target), _rows_of(site.scatter.zeros), _rows_of(x)
+        source = sorts.from_the_start(source, sources) if wraps else source
+        by_target = sorts.of(target, source, size, sources)
+        is_trained = fx.example(x).requires_grad and fx.example(last).requires_grad
+        by_source = sorts.of(source, target, sources, size) if is_trained else []
+        operands = (x, source, target, site.weight, size, site.reduce, by_target, by_source)
+        substitute(last, fx.call(graph, pass_messages, *operands))
+    _remove(site.nodes)
+
+
+def _replace_softmax(site: EdgeSoftmax, sorts: _Sorts) -> None:
+    """Only beside message passing to the same targets, whose sort it shares."""
+    last, target = site.nodes[-1], site.scatter.target
+    if not (by_target := sorts.before(last, target)):
+        return
+    for node in site.nodes[:-1]:
+        _give_stand_in(node, site.nodes, site.scores, site.scores)
+    with inserting_for(last):
+        substitute(last, fx.call(last.graph, softmax_by_target, site.scores, _flat(target), by_target))
+    _remove(site.nodes)
+
+
+def _give_stand_in(messages: Node, nodes: list[Node], x: Node, source: Node) -> None:
+    """To those who read only their shape."""
+    if readers := [user for user in messages.users if user not in nodes]:
+        with inserting_for(messages):
+            shaped = fx.call(messages.graph, shaped_as_messages, x, source, fx.example(messages).dtype)
+        for reader in readers:
+            reader.replace_input_with(messages, shaped)
+
+
+def _flat(index: Node) -> Node:
+    return index if len(fx.shape(index)) == 1 else fx.call(index.graph, "flatten", index)
+
+
+def _rows_of(tensor: Node) -> Any:
+    """From the first node that has this size, so that the tensor itself need not be made."""
+    if isinstance(rows := fx.shape(tensor)[0], int):
+        return rows
+    first = next(node for node in tensor.graph.nodes if rows in _sizes_in(node))
+    is_tensor = isinstance(fx.example(first), Tensor)
+    return fx.call(tensor.graph, "size", first, fx.shape(first).index(rows)) if is_tensor else first
+
+
+def _sizes_in(node: Node) -> tuple[int | str, ...]:
+    value = fx.example(node)
+    return fx.shape(node) if isinstance(value, Tensor) else (str(value),) if isinstance(value, torch.SymInt) else ()
+
+
+def _remove(nodes: list[Node]) -> None:
+    sources = {source for node in nodes for source in node.all_input_nodes}
+    fx.remove(nodes)
+    for node in sorted((each for each in sources if not is_erased(each)), reverse=True):
+        if not is_erased(node) and not node.users and _is_left_over(node):
+            _remove([node])
+
+
+def _is_left_over(node: Node) -> bool:
+    name = fx.op_name(node)
+    is_read_elsewhere = name.endswith("_") and not fx.only_user(node.all_input_nodes[0])
+    return node.target is shaped_as_messages or (name in _LEFT_OVER and not is_read_elsewhere)
 
 
 REMEDY = GatherScatter
