@@ -169,6 +169,10 @@ def require_symbols(*names: str) -> None:
             resolve(PRIVATE[name])
 
 
+def is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 def version_of(tensor: Tensor) -> int:
     """Counts the writes in place. Nothing counts those to an inference tensor."""
     return 0 if tensor.is_inference() else tensor._version

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -17,6 +18,19 @@ def patch_attr(owner: object, name: str, value: object) -> Iterator[None]:
         yield
     finally:
         setattr(owner, name, original)
+
+
+@contextmanager
+def undone_by(undo: Callable[[], object]) -> Iterator[None]:
+    """For a switch of the whole process, which stays if the block is collected while open.
+
+    That happens to a model whose plan is on. Undoing it then would change other models at a random time.
+    """
+    try:
+        yield
+    finally:
+        if sys.exc_info()[0] is not GeneratorExit:
+            undo()
 
 
 @contextmanager

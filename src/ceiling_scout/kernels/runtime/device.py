@@ -11,6 +11,7 @@ from ceiling_scout.catalog import ALIGNMENT_BYTES
 from ceiling_scout.compat import triton
 from ceiling_scout.compat.autograd import is_forward_ad_active
 from ceiling_scout.compat.torch import functorch_transforms_active
+from ceiling_scout.compat.torch import is_capturing as is_capturing
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -43,10 +44,6 @@ def is_transformed() -> bool:
     if torch.compiler.is_compiling():
         return False
     return functorch_transforms_active() or is_forward_ad_active()
-
-
-def is_capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def as_rows(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,6 +1,5 @@
 """Keep attention off cuDNN, which spends 0.1 to 1 s on a plan for each new shape. Timing old shapes hides that."""
 
-import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -10,6 +9,7 @@ from torch.fx import GraphModule
 from ceiling_scout.optimizer.fx import nodes as fx
 from ceiling_scout.optimizer.padding.sdpa import attention_calls
 from ceiling_scout.optimizer.remedy import Remedy, model_device
+from ceiling_scout.utils.runtime import undone_by
 
 ADVICE = (
     "cuDNN's attention plans anew for each shape, which no time above includes. "
@@ -31,11 +31,8 @@ class NoCudnnAttention(Remedy):
         """For the whole process, as torch has no narrower switch."""
         before = torch.backends.cuda.cudnn_sdp_enabled()
         torch.backends.cuda.enable_cudnn_sdp(False)
-        try:
+        with undone_by(lambda: torch.backends.cuda.enable_cudnn_sdp(before)):
             yield
-        finally:
-            if sys.exc_info()[0] is not GeneratorExit:  # as when a model is collected with its plan on
-                torch.backends.cuda.enable_cudnn_sdp(before)
 
     def can_be_left_out(self) -> bool:
         return False

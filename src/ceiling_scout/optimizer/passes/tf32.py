@@ -1,12 +1,12 @@
 """Run float32 matmuls on the tensor cores, which read only 10 of each factor's 23 mantissa bits."""
 
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 
 from ceiling_scout.optimizer.remedy import Remedy, model_device
+from ceiling_scout.utils.runtime import undone_by
 
 
 class Tf32(Remedy):
@@ -28,15 +28,15 @@ class Tf32(Remedy):
         """For the whole process, since the backward pass runs outside the model's `forward`."""
         matmul = torch.backends.cuda.matmul
         before = matmul.fp32_precision
+
+        def restore() -> None:
+            matmul.allow_tf32 = before == "tf32"
+            matmul.fp32_precision = before
+
         # The older switch sets both of torch's flags. Its compiler raises an error if the two disagree.
         matmul.allow_tf32 = True
-        try:
+        with undone_by(restore):
             yield
-        finally:
-            # Not when a model is collected with its plan on: that would switch other models' precision at random.
-            if sys.exc_info()[0] is not GeneratorExit:
-                matmul.allow_tf32 = before == "tf32"
-                matmul.fp32_precision = before
 
     def summary(self) -> str | None:
         return "float32 matmuls run in TF32, throughout the process"

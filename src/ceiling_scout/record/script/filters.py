@@ -3,7 +3,7 @@
 import torch
 
 from ceiling_scout.compat.modules import own_parameters
-from ceiling_scout.compat.torch import dispatch_stack_length, jit_tracing_state, top_functorch_interpreter
+from ceiling_scout.compat.torch import dispatch_stack_length, is_capturing, jit_tracing_state, top_functorch_interpreter
 
 
 def has_weights(module: torch.nn.Module) -> bool:
@@ -19,7 +19,3 @@ def ops_are_intercepted() -> bool:
         or dispatch_stack_length() > 0
         or is_capturing()
     )
-
-
-def is_capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()

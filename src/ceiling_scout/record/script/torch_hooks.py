@@ -14,10 +14,10 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ceiling_scout.compat.compiled import keep_from_dynamo
 from ceiling_scout.compat.patches import current, patch_for_good
-from ceiling_scout.compat.torch import current_graph_task_id
+from ceiling_scout.compat.torch import current_graph_task_id, is_capturing
 from ceiling_scout.record.live.graphs import CaptureWatch
 from ceiling_scout.record.script import loops
-from ceiling_scout.record.script.filters import has_weights, is_capturing, ops_are_intercepted
+from ceiling_scout.record.script.filters import has_weights, ops_are_intercepted
 from ceiling_scout.record.script.requests import Requests
 from ceiling_scout.record.script.step_detector import Sign, StepDetector
 
