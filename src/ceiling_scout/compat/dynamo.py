@@ -62,6 +62,17 @@ def caching_fake_ops(cache: bool) -> AbstractContextManager[object]:
     return nullcontext() if cache else torch._dynamo.config.patch(fake_tensor_cache_enabled=False)
 
 
+def running_fake_ops_through(call: Callable[..., Any]) -> AbstractContextManager[None]:
+    """`call` gets each traced op's target, arguments and keywords, and a function that runs it."""
+    run_node = resolve("torch._dynamo.utils.run_node")
+
+    def run(tracer: Any, node: torch.fx.Node, args: Any, kwargs: Any, module: Any) -> Any:
+        plainly = functools.partial(run_node, tracer, node, args, kwargs, module)
+        return call(node.target, args, kwargs, plainly) if node.op in ("call_function", "call_method") else plainly()
+
+    return patch_attr(torch._dynamo.utils, "run_node", run)
+
+
 def suppressing_errors(suppress: bool) -> AbstractContextManager[object]:
     return torch._dynamo.config.patch(suppress_errors=suppress)
 

@@ -18,11 +18,13 @@ from ceiling_scout.compat.dynamo import (
     compile_with,
     forget_traces,
     leaving_cut_off_checkpoints,
+    running_fake_ops_through,
     suppressing_errors,
     symbolic_sizes,
 )
 from ceiling_scout.optimizer.backend import Rewriter
 from ceiling_scout.optimizer.fx.checkpoints import with_real_checkpoints
+from ceiling_scout.optimizer.fx.fake_memo import FakeMemo
 from ceiling_scout.optimizer.fx.nodes import copy_of
 from ceiling_scout.optimizer.hf.dora import tracing_through_dora
 from ceiling_scout.optimizer.hf.input_gradients import NonReentrant, tracing_through_input_gradients
@@ -111,6 +113,7 @@ class Tracer:
         with (
             symbolic_sizes([(each, range(each.ndim)) for each in tokens]),
             caching_fake_ops(not REQUEST.get()),  # without the cache, `generate` is traced a quarter sooner
+            running_fake_ops_through(FakeMemo()),
             gc_disabled(),  # a trace makes many objects, and little garbage
             suppressing_errors(not rewriter.strict),
             tracing_through_default_loss(),

@@ -23,6 +23,7 @@ from ceiling_scout.compat.torch import (
     enable_python_dispatcher,
     tree_leaves,
 )
+from ceiling_scout.optimizer.fx.fake_memo import FakeMemo
 
 CASTS = frozenset({"to", "type", "type_as", "float", "half", "bfloat16", "contiguous"})
 # Only smooth ops may be probed: a clamp or a `where` could act on values that no probe happens to hold.
@@ -104,7 +105,9 @@ def call(graph: Graph | GraphModule, target: Callable[..., Any] | str, *args: An
     mode = _fake_mode_of((values, options))
     # Without the Python dispatcher, some meta kernels refuse symbolic sizes.
     with mode or nullcontext(), _suppressing_guards(mode), enable_python_dispatcher():
-        value = (getattr(torch.Tensor, target) if isinstance(target, str) else target)(*values, **options)
+        function = getattr(torch.Tensor, target) if isinstance(target, str) else target
+        memo = vars(mode).setdefault("ceiling_scout_memo", FakeMemo()) if mode else FakeMemo()  # it ends with the mode
+        value = memo(target, values, options, lambda: function(*values, **options))
     graph = graph.graph if isinstance(graph, GraphModule) else graph
     node = graph.create_node("call_method" if isinstance(target, str) else "call_function", target, args, kwargs)
     node.meta["example_value"] = value

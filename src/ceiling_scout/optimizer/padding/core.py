@@ -21,6 +21,7 @@ from ceiling_scout.compat.torch import (
 from ceiling_scout.kernels.ops.varlen_attention.op import forward_op, op_settings
 from ceiling_scout.optimizer.fx import nodes as fx
 from ceiling_scout.optimizer.fx.effects import written_by
+from ceiling_scout.optimizer.fx.fake_memo import FakeMemo
 from ceiling_scout.optimizer.padding.flat_graph import with_checkpoints_restored
 from ceiling_scout.optimizer.padding.masks import Band, Mask
 from ceiling_scout.optimizer.padding.partition import Input, Partition, Unpackable
@@ -76,7 +77,7 @@ class _Writer:
         self._inputs: dict[Input, Node] = {}
         self._meta: dict[str, Any] = {}  # of the node being written
         self._values: dict[Node, Any] = {}
-        self._shapes = ShapeEnv()
+        self._shapes, self._memo = ShapeEnv(), FakeMemo()
         self._mode = FakeTensorMode(shape_env=self._shapes)
 
     def add_inputs(self, args: Sequence[Tensor]) -> None:
@@ -141,10 +142,8 @@ class _Writer:
     def _call(self, target: Any, *args: Any, **kwargs: Any) -> Node:
         values, options = map_arg((args, kwargs), self._values.__getitem__)
         with self._mode:
-            if isinstance(target, str):
-                value = getattr(values[0], target)(*values[1:], **options)
-            else:
-                value = target(*values, **options)
+            function = getattr(Tensor, target) if isinstance(target, str) else target
+            value = self._memo(target, values, options, lambda: function(*values, **options))
         node = self.graph.create_node(
             "call_method" if isinstance(target, str) else "call_function", target, args, kwargs
         )

@@ -47,7 +47,7 @@ def _invert(lower, CHUNK: tl.constexpr, DTYPE: tl.constexpr):
             narrow = split(inverse, DTYPE, 1)
             joined = tl.where((rows >> level) ^ 1 == columns >> level, dot(narrow, (terms[0],)), 0)
             inverse += dot(split(joined, DTYPE, 1), narrow)
-    if DTYPE != tl.float32:  # one step of Newton's method doubles the bits that are right
+    if not DTYPE.is_fp32():  # one step of Newton's method doubles the bits that are right
         narrow = split(inverse, DTYPE, 1)
         inverse = narrow[0].to(tl.float32)
         residual = tl.where(rows == columns, 0, dot(narrow, terms) - inverse)

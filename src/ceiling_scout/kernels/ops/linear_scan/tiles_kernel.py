@@ -19,7 +19,7 @@ NUM_FACTORS = tl.constexpr(4)
 def split(x, DTYPE: tl.constexpr, TERMS: tl.constexpr = 3):
     """Tiles of that dtype whose sum is x, the largest first."""
     terms = (x.to(DTYPE),)
-    if x.dtype != DTYPE and DTYPE != tl.float32:
+    if x.dtype != DTYPE and not DTYPE.is_fp32():
         for _ in tl.static_range(1, TERMS):
             x -= terms[len(terms) - 1].to(x.dtype)
             terms += (x.to(DTYPE),)

@@ -1,0 +1,50 @@
+import pytest
+import torch
+import transformers as T
+from small_models import decoder, padding_mask, tokens
+
+from ceiling_scout.optimizer import tracer
+from ceiling_scout.optimizer.fx import fake_memo
+from ceiling_scout.optimizer.fx import nodes as fx
+from ceiling_scout.optimizer.install import RemediedForward
+
+
+pytestmark = pytest.mark.filterwarnings("ignore:Ceiling Scout")  # the graphs run as traced
+
+
+def examples(model, inputs):
+    """Of each node: its layout, and the first node on the same memory."""
+    forward, memories = RemediedForward(model, ["rotary"], strict=True), {}
+    forward.rewriter.run = lambda graph, args: graph(*args)
+    forward(**inputs)
+    found = [
+        (node.name, str((x.shape, x.stride(), x.storage_offset())), x.dtype, x.requires_grad, x._version, first)
+        for node in forward.tracer.graphs[0].graph.nodes
+        if isinstance(x := fx.example(node), torch.Tensor)
+        for first in [memories.setdefault(x.untyped_storage(), node.name)]
+    ]
+    forward.forget()
+    return found
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: decoder(dtype=torch.float32, num_hidden_layers=2),
+        lambda: T.GPT2Model(T.GPT2Config(n_layer=2, n_embd=16, n_head=2, use_cache=False)),
+    ],
+    ids=["llama", "gpt2"],
+)
+@torch.no_grad()
+def test_a_trace_has_the_examples_that_it_would_have_without(build, monkeypatch):
+    inputs, remade = {"input_ids": tokens(2, 8), "attention_mask": padding_mask(2, 8)}, []
+    model, remaker = build().eval().to(inputs["input_ids"].device), fake_memo._remaker
+
+    def counting(*args):
+        remake = remaker(*args)
+        return remake and (lambda given: remade.append(1) or remake(given))
+
+    monkeypatch.setattr(fake_memo, "_remaker", counting)
+    found = examples(model, inputs)
+    monkeypatch.setattr(tracer, "FakeMemo", lambda: lambda target, args, kwargs, run: run())
+    assert found == examples(model, inputs) and len(remade) > 15
