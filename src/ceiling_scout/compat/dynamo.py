@@ -87,6 +87,26 @@ def skipping_calls_to(log: Callable[..., None]) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def settling_less_than(is_false: Callable[[torch.fx.Node, float], bool]) -> Iterator[None]:
+    """For one trace. Where `tensor < number` is known to be false, a branch on it is no graph break."""
+    handlers = torch._dynamo.symbolic_convert.compare_op_handlers
+    compare = handlers["<"]
+
+    def less_than(translator: Any, args: Any, kwargs: Any) -> Any:
+        tensor, number = args
+        is_draw = tensor.is_realized() and tensor.is_tensor() and tensor.as_proxy().node.target is torch.rand
+        if is_draw and number.is_python_constant() and is_false(tensor.as_proxy().node, number.as_python_constant()):
+            return torch._dynamo.variables.ConstantVariable.create(False)
+        return compare(translator, args, kwargs)
+
+    handlers["<"] = less_than
+    try:
+        yield
+    finally:
+        handlers["<"] = compare
+
+
 def leaving_cut_off_checkpoints() -> AbstractContextManager[None]:
     """If no argument of a reentrant checkpoint needs a gradient, its weights get none. Traced, they would."""
     trace = CheckpointHigherOrderVariable._call_function

@@ -29,9 +29,10 @@ class TracedCall:
             if (each.is_realized() or issubclass(each.peek_type(), Tensor)) and isinstance(each, private.TensorVariable)
         }
 
-    def constants(self) -> dict[str, Any] | None:
+    def constants(self, but: str = "") -> dict[str, Any] | None:
         """All other arguments, or None if one is no constant."""
-        others = {name: each for name, each in self._arguments.items() if not isinstance(each, private.TensorVariable)}
+        given = {name: each for name, each in self._arguments.items() if name != but}
+        others = {name: each for name, each in given.items() if not isinstance(each, private.TensorVariable)}
         is_constant = all(each.is_python_constant() for each in others.values())
         return {name: each.as_python_constant() for name, each in others.items()} if is_constant else None
 
@@ -45,6 +46,24 @@ class TracedCall:
     def guard_global(self, module: str, name: str) -> None:
         source = private.AttrSource(self._translator.import_source(module), name)
         private.VariableTracker.build(self._translator, getattr(sys.modules[module], name), source).realize()
+
+    def is_called_from(self, file_name: str) -> bool:
+        return self._translator.f_code.co_filename.endswith(file_name)
+
+    def guard_attributes(self, name: str) -> bool:
+        """Those of an argument that are plain values. False if the trace has made or changed the argument."""
+        argument = self._arguments[name].realize()
+        if argument.source is None or self._translator.output.side_effects.has_pending_mutation(argument):
+            return False
+        for key, value in vars(argument.value).items():
+            if isinstance(value, int | float | str | list | None):
+                private.install_guard(private.AttrSource(argument.source, key).make_guard(private.EQUALS_MATCH))
+        return True
+
+    def as_constant(self, value: Any) -> Any:
+        """An object that was worked out while tracing."""
+        name = self._translator.output.install_global_by_id("constant", value)
+        return private.VariableTracker.build(self._translator, value, private.GlobalSource(name))
 
     def as_node(self, target: Callable[..., Any], names: Sequence[str]) -> Any:
         """Put `target` in the graph, with these tensor arguments. Dynamo calls it once, on fake tensors."""

@@ -43,6 +43,9 @@ PRIVATE = {
     "TensorVariable": "torch._dynamo.variables.tensor.TensorVariable",
     "VariableTracker": "torch._dynamo.variables.base.VariableTracker",
     "AttrSource": "torch._dynamo.source.AttrSource",
+    "GlobalSource": "torch._dynamo.source.GlobalSource",
+    "install_guard": "torch._dynamo.guards.install_guard",
+    "EQUALS_MATCH": "torch._dynamo.guards:GuardBuilder.EQUALS_MATCH",
     "wrap_fx_proxy": "torch._dynamo.variables.builder.wrap_fx_proxy",
     # The profiler
     "profiler_enabled": "torch.autograd._profiler_enabled",

@@ -19,6 +19,7 @@ from ceiling_scout.optimizer.fx.checkpoints import own_bodies, with_real_checkpo
 from ceiling_scout.optimizer.fx.dataflow import Dataflow, rebinds_data, writes_in_checkpoints
 from ceiling_scout.optimizer.fx.nodes import copy_of
 from ceiling_scout.optimizer.fx.views import return_shared_bases
+from ceiling_scout.optimizer.hf.layerdrop import take_out_unread_draws
 from ceiling_scout.optimizer.hooks import has_user_hooks
 from ceiling_scout.optimizer.pipeline import known_remedies, make_remedies
 from ceiling_scout.optimizer.remedy import Remedy, Runnable
@@ -59,8 +60,9 @@ class Rewriter:
         traced = copy_of(traced)
         if self.prepare:
             self.prepare(traced)
-        count = return_shared_bases(traced)
-        run = self._fastest(traced, args)
+        count, draw = return_shared_bases(traced), take_out_unread_draws(traced)
+        fastest = self._fastest(traced, args)
+        run = (lambda *given: (draw(), fastest(*given))[1]) if draw else fastest
         return run if count == len(traced.graph.output_node().args[0]) else lambda *given: run(*given)[:count]  # type: ignore[arg-type]
 
     def _fastest(self, traced: GraphModule, args: Sequence[Any]) -> Runnable:
@@ -153,7 +155,8 @@ def torch_compile_backend(graph: GraphModule, example_inputs: Sequence[Any], **_
     usable = [
         remedy.name
         for remedy in make_remedies(known_remedies(), weights)
-        if remedy.needs_tracing() and not (remedy.precision or remedy.name in DOUBTFUL or remedy.unsupported_reason())
+        if remedy.needs_tracing() and not (remedy.precision or remedy.for_uneven_batches or remedy.name in DOUBTFUL)
+        if not remedy.unsupported_reason()
     ]
     remedies = make_remedies(usable, weights)
     rewriter = Rewriter(weights, remedies, remedies[0].notices)

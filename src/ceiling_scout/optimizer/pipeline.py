@@ -14,6 +14,7 @@ PIPELINE = [
     "keep-activations",
     "unpad",
     "no-needless-mask",
+    "pad-to-buckets",
     "cast-once",
     "no-cudnn-attention",
     "tf32",

@@ -17,7 +17,6 @@ from ceiling_scout.hardware.timer import Timing
 from ceiling_scout.optimizer import distributed
 from ceiling_scout.optimizer.hooks import users_hooks_off
 from ceiling_scout.optimizer.install import RemediedForward, plan_of
-from ceiling_scout.optimizer.passes import no_cudnn_attention
 from ceiling_scout.optimizer.pipeline import known_remedies, make_remedies
 from ceiling_scout.optimizer.remedy import model_device
 from ceiling_scout.optimizer.search.generation import Shortener
@@ -67,9 +66,9 @@ def find_plan(
                 unless_kept.pop_all()
     eager_error = max(checker.eager_error for checker in trials.checkers)
     saved_s = (before.median_us - after.median_us) / 1e6
-    if search.cudnn_would_stall and no_cudnn_attention.REMEDY.name not in search.recipe:
-        notes.append(no_cudnn_attention.ADVICE)
-    if forward:
+    if not forward:
+        notes += search.advice
+    else:
         notes += forward.notices.reasons
         forward.notices.is_quiet = False
         distributed.watch_for_sharding(forward)

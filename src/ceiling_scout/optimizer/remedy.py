@@ -21,6 +21,7 @@ class Remedy:
     needs_gpu: ClassVar[bool] = False
     repairs_tracing: ClassVar[bool] = False  # works around a Dynamo regression, so it gains nothing alone
     compiles: ClassVar[bool] = False  # generates its own code for whatever the others leave; slow, so tried last
+    for_uneven_batches: ClassVar[bool] = False  # it gains nothing where shapes recur
     saves_memory: ClassVar[bool] = False  # so it stays unless the step is faster without it
     holds_memory: ClassVar[bool] = False  # between steps, so it must gain more than it raises the peak
     enters_checkpoints: ClassVar[bool] = False  # it adds no input or output to a graph, and draws only by torch's ops
@@ -84,6 +85,10 @@ class Remedy:
 
     def obstacle(self) -> str | None:
         """Why it has done nothing, if the model had something for it to do."""
+        return None
+
+    def advice(self) -> str | None:
+        """What the user should do by hand if no plan is kept, once it has acted."""
         return None
 
     def can_be_left_out(self) -> bool:

@@ -28,7 +28,9 @@ from ceiling_scout.optimizer.fx.fake_memo import FakeMemo
 from ceiling_scout.optimizer.fx.nodes import copy_of
 from ceiling_scout.optimizer.hf.dora import tracing_through_dora
 from ceiling_scout.optimizer.hf.input_gradients import NonReentrant, tracing_through_input_gradients
+from ceiling_scout.optimizer.hf.layerdrop import tracing_through_idle_layerdrop
 from ceiling_scout.optimizer.hf.loss import tracing_through_default_loss
+from ceiling_scout.optimizer.hf.text_config import tracing_through_text_config
 from ceiling_scout.optimizer.patterns.whole_calls import keeping_calls_whole
 from ceiling_scout.optimizer.remedy import Runnable
 from ceiling_scout.optimizer.runtime.cudagraph import DECODE_STEP
@@ -120,6 +122,8 @@ class Tracer:
             keeping_calls_whole(),
             leaving_cut_off_checkpoints(),
             tracing_through_dora(),
+            tracing_through_idle_layerdrop(),
+            tracing_through_text_config(),
             tracing_through_input_gradients(rewriter.model, frame.f_locals),
         ):
             yield True

@@ -16,12 +16,7 @@ from ceiling_scout.optimizer.fx import nodes as fx
 from ceiling_scout.optimizer.padding.masks import Mask, find_masks
 from ceiling_scout.optimizer.padding.sdpa import arguments_of, attention_calls, grouped_heads
 from ceiling_scout.optimizer.padding.subgraphs import is_mode_switch, is_pure, is_repeatable
-from ceiling_scout.optimizer.padding.tokenwise import Axes, Call, TokenGrid, has_fixed_size, sizes_of
-
-_LOSS_PARAMETERS = {
-    "input": None, "target": None, "weight": None, "size_average": None, "ignore_index": -100, "reduce": None,
-    "reduction": "mean",
-}  # fmt: skip
+from ceiling_scout.optimizer.padding.tokenwise import LOSS_PARAMETERS, Axes, Call, TokenGrid, has_fixed_size, sizes_of
 
 
 class Unpackable(Exception):
@@ -114,7 +109,7 @@ def _attention(node: Node, grid: TokenGrid) -> Call:
 
 def _loss(node: Node, calls: dict[Node, Call], cut: Partition) -> Call | None:
     """Its result has no tokens. It is the padded one if the targets at the padding are ignored."""
-    given = fx.named_arguments(node, _LOSS_PARAMETERS)
+    given = fx.named_arguments(node, LOSS_PARAMETERS)
     logits, target = given["input"], given["target"]
     axes = calls[logits].axes if logits in calls else None
     others = [each for each in node.all_input_nodes if each is not logits]

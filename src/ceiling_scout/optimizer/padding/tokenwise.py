@@ -16,7 +16,7 @@ from torch.fx.node import map_arg
 
 from ceiling_scout.optimizer.fx import nodes as fx
 
-_ELEMENTWISE = fx.CASTS | fx.ARITHMETIC | fx.CURVES | {
+ELEMENTWISE = fx.CASTS | fx.ARITHMETIC | fx.CURVES | {
     *("double", "bool", "long", "int", "clone", "detach", "dropout", "iadd", "isub", "imul", "itruediv", "rsub"),
     *("multiply", "divide", "true_divide", "subtract", "lerp", "abs", "sign", "exp", "expm1", "log", "log1p", "cos"),
     *("sin", "clamp", "clip", "clamp_min", "clamp_max", "maximum", "minimum", "nan_to_num", "where", "masked_fill"),
@@ -24,7 +24,7 @@ _ELEMENTWISE = fx.CASTS | fx.ARITHMETIC | fx.CURVES | {
     *("mish", "elu", "selu", "leaky_relu", "relu6", "hardswish", "hardtanh", "softplus", "logsigmoid", "log_sigmoid"),
 }  # fmt: skip
 # The place of the argument that names the dimensions worked along, and its default.
-_ALONG: dict[str, tuple[int, int | None]] = {
+ALONG: dict[str, tuple[int, int | None]] = {
     **dict.fromkeys(("mean", "sum", "var", "std", "amax", "amin", "logsumexp", "softmax", "log_softmax"), (1, None)),
     **dict.fromkeys(("norm", "linalg_vector_norm", "repeat_interleave"), (2, None)),
     **dict.fromkeys(("split", "chunk"), (2, 0)),
@@ -33,6 +33,10 @@ _ALONG: dict[str, tuple[int, int | None]] = {
 # Our ops that make each row from that row of their first few arguments.
 _BY_ROW = {"stacked_experts": 3, "listed_experts": 3, "held_choices": 2}
 RESHAPES = frozenset({"view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "view_as", "reshape_as"})
+LOSS_PARAMETERS = {
+    "input": None, "target": None, "weight": None, "size_average": None, "ignore_index": -100, "reduce": None,
+    "reduction": "mean",
+}  # fmt: skip
 
 
 class Axes(NamedTuple):
@@ -136,7 +140,7 @@ class TokenGrid(NamedTuple):
         self, node: Node, name: str, axes: Axes, args: tuple[Any, ...], sources: list[Node]
     ) -> Iterator[tuple[Node, Axes | None]]:
         ndim, first = len(sizes_of(node)), args[0]
-        if name in _ELEMENTWISE or name == "expand":
+        if name in ELEMENTWISE or name == "expand":
             if not isinstance(fx.example(node), Tensor):
                 raise _MixesTokens
             yield from (_broadcast(source, axes, ndim) for source in sources)
@@ -225,14 +229,14 @@ def _source_dims(node: Node, name: str, axes: Axes, args: tuple[Any, ...]) -> Se
         dims = [dims[dim] for dim in (args[1] if isinstance(args[1], tuple | list) else args[1:])]
     elif name == "linear":
         dims[-1] = None
-    elif name == "embedding" and _is_lookup(node):
+    elif name == "embedding" and is_lookup(node):
         dims.append(None)
     elif name in ("layer_norm", "rms_norm") and len(args) > 1 and isinstance(args[1], tuple | list):
         dims[len(old) - len(args[1]) :] = [None] * len(args[1])
     elif name == "pad" and len(args) > 1 and isinstance(args[1], tuple | list):
         dims[len(old) - len(args[1]) // 2 :] = [None] * (len(args[1]) // 2)
-    elif name in _ALONG:
-        place, default = _ALONG[name]
+    elif name in ALONG:
+        place, default = ALONG[name]
         along = args[place] if len(args) > place else node.kwargs.get("dim", node.kwargs.get("axis", default))
         along = along if isinstance(along, tuple | list) else [along]
         if not old or not along or not all(type(dim) is int for dim in along):
@@ -257,7 +261,7 @@ def _rows_of(node: Node, name: str) -> Sequence[Any]:
     return ()
 
 
-def _is_lookup(node: Node) -> bool:
+def is_lookup(node: Node) -> bool:
     """One that leaves its weights alone, and whose gradient does not count the padding."""
     names = "input", "weight", "padding_idx", "max_norm", "norm_type", "scale_grad_by_freq", "sparse"
     given = fx.named_arguments(node, dict.fromkeys(names))

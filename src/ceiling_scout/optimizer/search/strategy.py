@@ -17,7 +17,6 @@ from ceiling_scout.catalog import DOUBTFUL
 from ceiling_scout.hardware.timer import Timing, gpu_in_use
 from ceiling_scout.optimizer.fx.checkpoints import checkpoints_in
 from ceiling_scout.optimizer.install import RemediedForward
-from ceiling_scout.optimizer.passes.no_cudnn_attention import NoCudnnAttention, has_attention_of_varying_shape
 from ceiling_scout.optimizer.pipeline import known_remedies, make_remedies
 from ceiling_scout.optimizer.remedy import Remedy, Runnable
 from ceiling_scout.optimizer.search.compile_timeout import CompileTimeout, compiling_until
@@ -38,7 +37,7 @@ PRUNING_S = 85  # into the search, or half of the budget if that is more
 PAYBACK_S = 600  # of running, in which a compile must have repaid itself
 PROOF_PASSES = 12  # over the batches at eager's speed, about what the final proof takes
 FREE_GROWTH = 1.1  # of peak memory, over eager's
-LEAVE_THE_MATH_TO_TORCH = ("channels-last", "torch-compile", "cuda-graph")
+LEAVE_THE_MATH_TO_TORCH = ("no-cudnn-attention", "channels-last", "torch-compile", "cuda-graph")
 # Where the step generates text, which takes eager seconds:
 GENERATION_S = 90  # for the search, or half of the budget if that is more
 EAGER_PASS_S = 3  # eager runs on as many batches as fit, and on one at least
@@ -82,7 +81,7 @@ class Search:
         self._cost_s = {False: 0.0, True: float(FIRST_COMPILE_S)}  # of the last trial, by whether it compiled
         self._reserve_s = 0.0  # for proving the winner
         self._needless: set[str] = set()
-        self.cudnn_would_stall = False
+        self.advice: list[str] = []
         self._warm_up_s = 0.0  # of the last trial
         self._rewritten: dict[RemediedForward, list[GraphModule]] = {}
 
@@ -94,18 +93,16 @@ class Search:
         if not all(checker.can_judge_gradients for checker in self.trials.checkers):
             ours = (r.name for r in remedies if r.needs_tracing() and r.name not in LEAVE_THE_MATH_TO_TORCH)
             self.reasons = dict.fromkeys(ours, "eager's own gradients are too inexact to check it by") | self.reasons
-        may_avoid_cudnn = NoCudnnAttention.name in known_remedies().keys() - self.reasons.keys()
-        self.reasons |= {NoCudnnAttention.name: IDLE} if may_avoid_cudnn else {}
-        usable = [remedy for remedy in remedies if remedy.name not in self.reasons]
         short_steps = self.trials.stream.short_steps
+        if short_steps or not self.trials.stream.is_uneven:
+            self.reasons = {remedy.name: IDLE for remedy in remedies if remedy.for_uneven_batches} | self.reasons
+        usable = [remedy for remedy in remedies if remedy.name not in self.reasons]
         eager_bytes = self.trials.on(short_steps or self.trials.stream.steps).peak_bytes(self._eager)
         # There is seldom time to leave these out again.
         later = [remedy.name for remedy in usable if short_steps and remedy.name in DOUBTFUL]
         try:
             self.progress.begin("Checking which remedies keep the results")
             self._admit([remedy.name for remedy in usable if not remedy.compiles and remedy.name not in later])
-            if may_avoid_cudnn and self.trials.stream.is_uneven and not short_steps and self._best:
-                self._avoid_cudnn(self._rewritten[self._best])
             self.progress.begin("Timing each remedy")
             not_worth_it = self._weigh_compiling()
             self._prune(spare_s=self._spare_s() + (0 if not_worth_it else self._cost_s[True]))
@@ -125,6 +122,7 @@ class Search:
             obstacles = {remedy.name: remedy.obstacle() for remedy in self._best.remedies} if self._best else {}
             self.reasons |= {name: obstacles.get(name) or IDLE for name in idle}
             self.recipe -= idle
+            self.advice = [advice for each in (self._best.remedies if self._best else ()) if (advice := each.advice())]
         finally:
             for forward in self._forwards:
                 forward.retire()
@@ -163,15 +161,19 @@ class Search:
 
     def _admit(self, names: Sequence[str]) -> None:
         """Take in all of these that work and keep the results, halving the list to find those that do not."""
+        acted = names
         try:
             with self._trial(self.recipe | set(names), f"Trying {_listed(names)}") as forward:
+                acted = [name for name in names if _has_changed(forward, name)] or names
                 self._adopt(forward)
         except Rejected as rejection:
-            if len(names) <= 1 or isinstance(rejection, OutOfTime):
-                self.reasons |= dict.fromkeys(names, str(rejection))
+            if len(acted) <= 1 or isinstance(rejection, OutOfTime):
+                self.reasons |= dict.fromkeys(acted, str(rejection))
             else:
-                self._admit(names[: len(names) // 2])
-                self._admit(names[len(names) // 2 :])
+                self._admit(acted[: len(acted) // 2])
+                self._admit(acted[len(acted) // 2 :])
+            if idle := [name for name in names if name not in acted]:
+                self._admit(idle)
         else:
             self.compile_s = max(self.compile_s, self._warm_up_s)
             self._reserve_s = self._proof_s()
@@ -220,11 +222,6 @@ class Search:
                 return
             except Rejected:
                 continue
-
-    def _avoid_cudnn(self, graphs: Sequence[GraphModule]) -> None:
-        if torch.backends.cuda.cudnn_sdp_enabled() and has_attention_of_varying_shape(graphs):
-            self.cudnn_would_stall = True
-            self._admit([NoCudnnAttention.name])
 
     def _weigh_compiling(self) -> str | None:
         """Why not to try a compiler: only if that would make the search long, and little is left for it to fuse."""

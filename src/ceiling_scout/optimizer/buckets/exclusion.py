@@ -1,0 +1,352 @@
+"""Keeps the filler out of every real position's value, whatever the data and the model's own masks are.
+
+Only the calls listed here may touch a length. Most leave positions where they are; one that reduces along a length
+gets a neutral value in the filler. So the filler gets no gradient either.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from ceiling_scout.compat.torch import tree_leaves
+from ceiling_scout.optimizer.buckets.filler import Filler, NotExtensible
+from ceiling_scout.optimizer.fx import nodes as fx
+from ceiling_scout.optimizer.fx.effects import is_ever_written
+from ceiling_scout.optimizer.fx.replace import inserting_for
+from ceiling_scout.optimizer.padding import tokenwise
+from ceiling_scout.optimizer.padding.sdpa import arguments_of
+from ceiling_scout.optimizer.padding.tokenwise import RESHAPES, index_by_dim, sizes_of
+
+_ELEMENTWISE = tokenwise.ELEMENTWISE | {
+    *("ceil", "floor", "round", "floordiv", "floor_divide", "mod", "remainder", "iand", "ior", "xor", "copy", "fill"),
+    *("zeros_like", "ones_like", "full_like", "zero"),
+}  # fmt: skip
+_REARRANGING = frozenset({"transpose", "swapaxes", "permute", "movedim", "t"})
+# The arguments that may hold a length, by place and by keyword.
+_SIZED: dict[str, tuple[slice, str]] = {
+    **dict.fromkeys((*RESHAPES, "expand", "repeat", "new_zeros", "new_ones"), (slice(1, None), "size")),
+    **dict.fromkeys(("zeros", "ones"), (slice(None), "size")),
+    **{"full": (slice(1), "size"), "new_full": (slice(1, 2), "size"), "arange": (slice(2), "end")},
+    **dict.fromkeys(("getitem", "setitem"), (slice(1, 2), "")),
+}
+_PRODUCTS = frozenset({"matmul", "bmm", "baddbmm"})
+_WEIGHING = fx.CASTS | RESHAPES | {"dropout", "mul", "masked_fill"}  # finite slopes at zero
+
+
+class Exclusion:
+    def __init__(self, filler: Filler) -> None:
+        self._filler, self._graph = filler, filler.graph
+        self._masks: dict[tuple[Node, Node], Node] = {}
+
+    def apply_to(self, node: Node) -> None:
+        filler, name, value = self._filler, fx.called(node).rstrip("_"), fx.example(node)
+        operands = [each for each in node.all_input_nodes if filler.is_in(fx.example(each))]
+        is_size = isinstance(value, int | torch.Size | torch.SymInt | torch.SymFloat | torch.SymBool)
+        if not operands or (is_size and (name in ("size", "dim", "numel") or not any(map(_has_tensors, operands)))):
+            return
+        filler.runs(node)  # refuses any other kind of size
+        places, keyword = _SIZED.get(name, (slice(0), ""))
+        others = [*node.args[: places.start or 0], *node.args[len(node.args) if places.stop is None else places.stop :]]
+        others += [each for key, each in node.kwargs.items() if key != keyword]
+        if any(each in operands and not _has_tensors(each) for each in _nodes_in(others)):
+            raise NotExtensible(f"`{name or node.name}` computes with a length")
+        before = node.prev
+        if "out" in node.kwargs or not (rule := self._rule_for(node, name)) or rule(node) is False:
+            raise NotExtensible(f"`{name or node.name}` may mix positions")
+        while (before := before.next) is not node and "checkpoint" in node.meta:
+            before.meta["checkpoint"] = node.meta["checkpoint"]
+
+    def _rule_for(self, node: Node, name: str) -> Callable[[Node], bool | None] | None:
+        if _rearranges(node) or name in ("zeros", "ones", "full", "new_zeros", "new_ones", "new_full"):
+            return lambda _: True
+        if name in _ELEMENTWISE or (name in ("min", "max") and len(node.all_input_nodes) == 2) or name == "expand":
+            return self._elementwise
+        if name in RESHAPES:
+            return self._reshape
+        if name in _PRODUCTS:
+            return self._product
+        if name in tokenwise.ALONG:
+            return self._along
+        return {
+            **dict.fromkeys(("arange", "tril", "triu", "cumsum"), self._by_position),
+            **dict.fromkeys(("getitem", "setitem"), self._index),
+            **dict.fromkeys(("cat", "concat", "stack"), self._join),
+            **dict.fromkeys(("linear", "layer_norm", "rms_norm"), self._by_row),
+            "repeat": self._repeat,
+            "embedding": self._embedding,
+            "gather": self._gather,
+            "pad": self._pad,
+            "conv1d": self._convolution,
+            "cross_entropy": self._loss,
+            "scaled_dot_product_attention": self._attention,
+        }.get(name)
+
+    def _elementwise(self, node: Node) -> bool:
+        self._broadcast(node.all_input_nodes, self._filler.runs(node))
+        return isinstance(fx.example(node), Tensor)
+
+    def _broadcast(self, operands: Iterable[Node], runs: list[Any], skipped: int = 0) -> None:
+        """But for the last `skipped` dimensions."""
+        for operand in operands:
+            dims = zip(sizes_of(operand)[::-1], self._filler.runs(operand)[::-1], runs[::-1], strict=False)
+            for size, own, run in list(dims)[skipped:]:
+                if size != 1:
+                    self._filler.tie(own, run)
+
+    def _reshape(self, node: Node) -> bool:
+        """A run outlives a reshape if as many elements follow each of its positions."""
+        source = node.all_input_nodes[0]
+        old, new = (
+            [(run, math.prod(sizes_of(each)[dim + 1 :])) for dim, run in enumerate(self._filler.runs(each)) if run]
+            for each in (source, node)
+        )
+        for (one, one_step), (other, other_step) in zip(old, new, strict=False):
+            self._filler.tie(one, other)
+            self._filler.conditions.add(sympy.Eq(one_step, other_step))
+        return len(old) == len(new) and fx.example(source).dtype == fx.example(node).dtype
+
+    def _by_position(self, node: Node) -> bool:
+        starts = node.args[:1] if fx.called(node) == "arange" and len(node.args) + ("end" in node.kwargs) > 1 else ()
+        return self._is_unmerged(node) and not any(self._filler.is_in(fx.example(each)) for each in _nodes_in(starts))
+
+    def _is_unmerged(self, *nodes: Node) -> bool:
+        dims = (dim for node in nodes for dim in zip(self._filler.runs(node), sizes_of(node), strict=True))
+        return all(run in (None, size) for run, size in dims)
+
+    def _by_row(self, node: Node) -> bool:
+        x, *weights = node.all_input_nodes
+        width = node.args[1] if len(node.args) > 1 and isinstance(node.args[1], tuple | list) else [None]
+        return not any(self._filler.runs(x)[-len(width) :]) and not any(any(self._filler.runs(w)) for w in weights)
+
+    def _repeat(self, node: Node) -> bool:
+        old = [*sizes_of(node.all_input_nodes[0])[::-1], *[1] * len(sizes_of(node))]
+        dims = zip(old, sizes_of(node)[::-1], self._filler.runs(node)[::-1], strict=False)
+        return all(run is None or before in (1, size) for before, size, run in dims)
+
+    def _join(self, node: Node) -> bool:
+        given = fx.named_arguments(node, {"tensors": (), "dim": node.kwargs.get("axis", 0)})
+        if not isinstance(given["tensors"], tuple | list) or not isinstance(given["dim"], int):
+            return False
+        parts, runs = [each for each in given["tensors"] if sizes_of(each) != [0]], self._filler.runs(node)
+        along = None if fx.called(node) == "stack" else given["dim"] % len(runs)
+        for part in parts:
+            for dim, pair in enumerate(zip(self._filler.runs(part), self._filler.runs(parts[0]), strict=True)):
+                if dim != along:
+                    self._filler.tie(*pair)
+        if along is None or runs[along] is None:
+            return True
+        return self._is_unmerged(node, parts[-1]) and not any(self._filler.runs(each)[along] for each in parts[:-1])
+
+    def _along(self, node: Node) -> bool:
+        name, x = fx.called(node), node.all_input_nodes[0]
+        place, default = tokenwise.ALONG[name.rstrip("_")]
+        along = node.args[place] if len(node.args) > place else node.kwargs.get("dim", node.kwargs.get("axis", default))
+        runs, is_whole = self._filler.runs(x), along in (None, (), [])
+        dims = list(range(len(runs))) if is_whole else list(along) if isinstance(along, tuple | list) else [along]
+        if len(node.all_input_nodes) > 1 or not all(type(dim) is int for dim in dims):
+            return False
+        if not any(runs[dim] for dim in dims):
+            return True
+        if name != "sum" and not (name == "softmax" and not is_whole and self._is_unmerged(x) and _only_weighs(node)):
+            return False
+        with inserting_for(node):
+            if name == "sum":
+                node.replace_input_with(x, self._filler.filled(x, dims, 0))
+            else:
+                hidden = self._filler.hidden(runs, dims[0] % len(runs))
+                node.replace_input_with(x, fx.call(self._graph, "masked_fill", x, hidden, -math.inf))
+        return True
+
+    def _product(self, node: Node) -> bool:
+        place = int(fx.called(node).startswith("baddbmm"))
+        given = fx.named_arguments(node, dict.fromkeys(("input", "batch1", "batch2") if place else ("input", "other")))
+        left, right = list(given.values())[place : place + 2]
+        if not all(isinstance(each, Node) and len(sizes_of(each)) > 1 for each in (left, right)):
+            return False
+        self._broadcast([left, right], self._filler.runs(node), skipped=2)
+        self._broadcast([given["input"]] * place, self._filler.runs(node))
+        self._filler.tie(self._filler.runs(left)[-1], summed := self._filler.runs(right)[-2])
+        if summed:  # the right one is the smaller in attention
+            with inserting_for(node):
+                given[list(given)[place + 1]] = self._filler.filled(right, [-2], 0)
+            node.args, node.kwargs = tuple(given.pop(key) for key in list(given)[: place + 2]), given
+        return True
+
+    def _attention(self, node: Node) -> bool:
+        given, filler = arguments_of(node), self._filler
+        q, k, v, mask = (given.pop(key) for key in ("query", "key", "value", "attn_mask"))
+        (*outer, queries, width), keys = filler.runs(q), filler.runs(k)[-2]
+        if width or any(outer) or filler.runs(v)[-1] or not self._is_unmerged(q, k):
+            return False
+        self._broadcast([k, v], [*outer, keys, None])
+        self._broadcast([mask] if mask else [], [*outer, queries, keys])
+        if given["is_causal"] is True and not mask:
+            filler.tie(queries, keys)
+        elif keys and (given["is_causal"] is not False or (mask and sizes_of(mask)[-1:] != sizes_of(k)[-2:-1])):
+            return False
+        elif keys:
+            node.args, node.kwargs = (q, k, v), given | {"attn_mask": self._attention_mask(node, mask, keys)}
+        return True
+
+    def _attention_mask(self, node: Node, mask: Node | None, keys: Any) -> Node:
+        if mask is None:
+            with inserting_for(node):
+                seen = fx.call(self._graph, operator.invert, self._filler.is_filler(keys, 0))
+                return fx.call(self._graph, operator.getitem, seen, (None,) * (len(sizes_of(node)) - 1))
+        hidden = self._filler.hidden(self._filler.runs(mask), len(sizes_of(mask)) - 1)
+        is_shared = mask.op != "placeholder" and not is_ever_written(mask)
+        if not is_shared or (mask, hidden) not in self._masks:
+            value = False if fx.example(mask).dtype == torch.bool else -math.inf
+            with inserting_for(mask, before=mask.next) if is_shared else inserting_for(node):
+                self._masks[mask, hidden] = fx.call(self._graph, "masked_fill", mask, hidden, value)
+            if is_shared and "checkpoint" in mask.meta:
+                self._masks[mask, hidden].meta["checkpoint"] = mask.meta["checkpoint"]
+        return self._masks[mask, hidden]
+
+    def _loss(self, node: Node) -> bool:
+        given = fx.named_arguments(node, tokenwise.LOSS_PARAMETERS)
+        runs, target, ignored = self._filler.runs(given["input"]), given["target"], given["ignore_index"]
+        if len(runs) < 2 or runs.pop(1) or fx.example(target).dtype != torch.int64 or not isinstance(ignored, int):
+            return False
+        self._broadcast([target], runs)
+        with inserting_for(node):
+            node.replace_input_with(target, self._filler.filled(target, range(len(runs)), ignored))
+        return True
+
+    def _pad(self, node: Node) -> bool:
+        given = fx.named_arguments(node, {"input": None, "pad": (), "mode": "constant", "value": None})
+        x, after = given["input"], given["pad"][1::2] if isinstance(given["pad"], tuple | list) else None
+        if after is None or len(node.all_input_nodes) > 1 or given["mode"] != "constant" or not self._is_unmerged(x):
+            return False
+        with inserting_for(node):
+            dims = [-1 - dim for dim, count in enumerate(after) if count > 0]
+            node.replace_input_with(x, self._filler.filled(x, dims, given["value"] or 0))
+        return True
+
+    def _convolution(self, node: Node) -> bool:
+        x, *weights = node.all_input_nodes
+        if any(self._filler.runs(x)[:-1]) or any(any(self._filler.runs(each)) for each in weights):
+            return False
+        with inserting_for(node):
+            node.replace_input_with(x, self._filler.filled(x, [-1], 0))
+        return self._is_unmerged(x, node)
+
+    def _embedding(self, node: Node) -> bool:
+        ids, *weights = node.all_input_nodes
+        with inserting_for(node):
+            node.replace_input_with(ids, self._in_range(ids))
+        return tokenwise.is_lookup(node) and not any(any(self._filler.runs(each)) for each in weights)
+
+    def _gather(self, node: Node) -> bool:
+        given = fx.named_arguments(node, dict.fromkeys(("input", "dim", "index")))
+        x, index = given["input"], given["index"]
+        if not isinstance(given["dim"], int) or x is index or not self._is_unmerged(x, index):
+            return False
+        for dim, sizes in enumerate(zip(sizes_of(index), sizes_of(x), strict=True)):
+            if dim != given["dim"] % len(sizes_of(x)):
+                self._filler.conditions.add(sympy.Le(*sizes))
+        with inserting_for(node):
+            node.replace_input_with(index, self._in_range(index))
+        return True
+
+    def _in_range(self, index: Node) -> Node:
+        """The filler's positions, say, could be past the end of a table."""
+        source = index
+        while fx.op_name(source) in RESHAPES | {"expand", "long"}:
+            source = source.all_input_nodes[0]
+        is_clamped = fx.op_name(source) == "clamp" and [type(arg) for arg in source.args[1:]] == [int, int]
+        if (is_clamped or source.op == "placeholder") and not is_ever_written(source):
+            return index
+        return self._filler.filled(index, range(len(sizes_of(index))), 0)
+
+    def _index(self, node: Node) -> bool:
+        x: Any = node.args[0]
+        if not isinstance(fx.example(x), Tensor):
+            return isinstance(node.args[1], int)
+        parts, writes = index_by_dim(node.args[1], len(sizes_of(x))), fx.called(node) == "setitem"
+        if parts is None or (writes and any(map(_has_tensors, _nodes_in(parts)))):
+            return False
+        dims, kept = iter(zip(sizes_of(x), self._filler.runs(x), strict=True)), list[Any]()
+        for place, part in enumerate(parts):
+            size, run = (1, None) if part is None else next(dims)
+            if part is None or (isinstance(part, slice) and part == slice(None)):
+                kept.append(run)
+            elif run not in (None, size):
+                return False
+            elif isinstance(part, slice):
+                if not self._is_from_the_start(part, size, run, writes or is_ever_written(node)):
+                    return False
+                kept.append(run - (part.start or 0) if run and part.stop is None else None)
+            elif isinstance(part, Node) and _has_tensors(part):
+                parts[place] = self._positions(node, part, run)
+            elif self._filler.is_in(_value(part)) or (run and not (type(part) is int and part >= 0)):
+                return False
+        if writes:
+            self._broadcast(_nodes_in(node.args[2:]), kept)
+        elif tensors := list(filter(_has_tensors, _nodes_in(parts))):
+            self._broadcast(tensors, self._widest(tensors))
+            node.args = x, tuple(parts)
+        return True
+
+    def _is_from_the_start(self, part: slice, size: Any, run: Any, is_written: bool) -> bool:
+        start, stop, step = (_value(each) for each in (part.start, part.stop, part.step))
+        if not (run or self._filler.is_in((start, stop, step))):
+            return True
+        if step not in (None, 1) or not (start is None or (type(start) is int and start >= 0)):
+            return False
+        if isinstance(stop, torch.SymInt):
+            self._filler.conditions |= {sympy.Le(stop.node.expr, size), sympy.Ge(stop.node.expr, 0)}
+        elif stop is not None and stop >= 0:
+            self._filler.conditions.add(sympy.Le(stop, size))
+        # A write to all but the last position would reach the last real one.
+        return stop is None or not is_written or (type(stop) is int and stop >= 0)
+
+    def _positions(self, node: Node, index: Node, run: Any) -> Node:
+        """A negative one counts from the real end."""
+        with inserting_for(node):
+            index = self._in_range(index)
+            if run is None:
+                return index
+            from_the_end = fx.call(self._graph, operator.add, index, self._filler.real_length(run))
+            return fx.call(self._graph, torch.where, fx.call(self._graph, operator.lt, index, 0), from_the_end, index)
+
+    def _widest(self, tensors: list[Node]) -> list[Any]:
+        runs = [self._filler.runs(each)[::-1] for each in tensors]
+        return [
+            next((each[dim] for each in runs if dim < len(each) and each[dim]), None)
+            for dim in range(max(map(len, runs)))
+        ][::-1]
+
+
+def _rearranges(node: Node) -> bool:
+    return fx.called(node) in _REARRANGING or (node.target is getattr and node.args[1] in ("T", "mT"))
+
+
+def _only_weighs(node: Node) -> bool:
+    """The filler's weights are zeros, at which a logarithm, say, would make the gradients NaN."""
+    return all(
+        user.op == "output"
+        or fx.op_name(user) in _PRODUCTS | {"sum", "size"}
+        or ((fx.op_name(user) in _WEIGHING or _rearranges(user)) and _only_weighs(user))
+        for user in node.users
+    )
+
+
+def _has_tensors(node: Node) -> bool:
+    return any(isinstance(each, Tensor) for each in tree_leaves(fx.example(node)))
+
+
+def _nodes_in(arguments: Any) -> list[Node]:
+    found: list[Node] = []
+    torch.fx.map_arg(arguments, found.append)
+    return found
+
+
+def _value(argument: Any) -> Any:
+    return fx.example(argument) if isinstance(argument, Node) else argument

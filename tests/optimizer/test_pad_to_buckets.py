@@ -1,0 +1,201 @@
+"""`pad-to-buckets` gives eager's values at every position, whatever the masks are, or leaves the lengths alone."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers as T
+from imitated_graphs import imitate_graphs
+from small_models import DEVICE, VOCABULARY, randomized, remedied
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+from ceiling_scout.optimizer.runtime.lazy_logits import LazyLogits
+
+SIZES = {"vocab_size": VOCABULARY, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+SIDES = {
+    f"{side}_{name}": size
+    for side in ("encoder", "decoder")
+    for name, size in [("layers", 1), ("attention_heads", 2), ("ffn_dim", 32)]
+}
+RELATIVE = {"relative_attention": True, "position_buckets": 8, "pos_att_type": ["p2c", "c2p"], "conv_kernel_size": 3}
+
+
+def without_dropout(model):
+    for module in model.modules():
+        for name, value in vars(module).items():
+            if isinstance(value, float) and (name == "p" or "dropout" in name):
+                setattr(module, name, 0.0)
+    return model
+
+
+def bart():
+    return T.BartForConditionalGeneration(T.BartConfig(vocab_size=VOCABULARY, d_model=32, **SIDES))
+
+
+def t5():
+    sizes = {"d_model": 32, "d_kv": 16, "d_ff": 32, "num_layers": 1, "num_heads": 2}
+    return T.T5ForConditionalGeneration(T.T5Config(vocab_size=VOCABULARY, decoder_start_token_id=0, **sizes))
+
+
+def deberta():
+    return T.DebertaV2ForTokenClassification(T.DebertaV2Config(intermediate_size=32, **SIZES, **RELATIVE))
+
+
+def mpnet():
+    """Its positions are counted from the tokens, and its table is barely long enough."""
+    return T.MPNetForMaskedLM(T.MPNetConfig(intermediate_size=32, max_position_embeddings=23, **SIZES))
+
+
+def gptj():
+    return T.GPTJForCausalLM(T.GPTJConfig(use_cache=False, rotary_dim=8, **SIZES))
+
+
+def batch_for(model, length):
+    """With a full row, a padded one, one with holes and an empty one."""
+    mask = torch.ones(4, length, dtype=torch.long, device=DEVICE)
+    mask[1, length // 2 :] = mask[2, 1::3] = mask[3] = 0
+    shape = (4, 25 - length) if model.config.is_encoder_decoder else mask.shape
+    labels = torch.randint(3, model.config.num_labels + 3, shape, device=DEVICE) - 3
+    labels[1, 2:] = -100
+    return {"input_ids": torch.randint_like(mask, 3, VOCABULARY), "attention_mask": mask, "labels": labels}
+
+
+def results(model, batch):
+    model.zero_grad()
+    output = model(**batch)
+    output["loss"].backward()
+    tensors = [each for each in tree_leaves(dict(output)) if torch.is_tensor(each)]
+    return (
+        [each.detach() for each in tensors],
+        [each.stride() for each in tensors],
+        [p.grad for p in model.parameters()],
+    )
+
+
+@pytest.mark.parametrize("make", [bart, t5, deberta, mpnet, gptj])
+def test_a_few_graphs_give_eagers_outputs_and_gradients(make, monkeypatch):
+    imitate_graphs(monkeypatch)
+    model = without_dropout(randomized(make(), torch.float32)).train()
+    eager = copy.deepcopy(model)
+    forward, _ = remedied(model, ["pad-to-buckets", "cuda-graph"])
+    for length in (11, 13, 10, 14, 21, 16, 12, 19):
+        batch = batch_for(model, length)
+        torch.testing.assert_close(results(model, batch), results(eager, batch), rtol=1e-3, atol=2e-5)
+    (runner,) = forward.remedies[1]._runners
+    assert len(forward.tracer.graphs) == 1 and 1 <= len(runner.replays) <= 2
+
+
+def test_logits_stay_uncomputed_and_checkpoints_stay():
+    model = without_dropout(randomized(bart(), torch.float32)).train()
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    eager = copy.deepcopy(model)
+    forward, _ = remedied(model, ["pad-to-buckets", "fused-loss"])
+    batch, grads = batch_for(model, 14), []
+    for each in (model, eager):
+        output = each(**batch)
+        assert each is eager or (isinstance(output.logits, LazyLogits) and output.logits._computed is None)
+        (output.loss + output.logits.square().mean()).backward()
+        grads.append([p.grad for p in each.parameters()])
+    torch.testing.assert_close(*grads, rtol=1e-3, atol=2e-5)
+    assert forward.remedies[0].summary()
+
+
+class Formula(nn.Module):
+    def __init__(self, formula):
+        super().__init__()
+        self.formula, self.table, self.conv = formula, nn.Embedding(20, 4), nn.Conv1d(4, 4, 3, padding=1)
+
+    def forward(self, ids):
+        return self.formula(self, self.table(ids), ids)
+
+
+def scores(x):
+    return x @ x.mT
+
+
+def written(x, index):
+    y = x.clone()
+    y[:, index] = 1
+    return y
+
+
+def heads(x):
+    return [x[:, None]] * 3
+
+
+EXTENDED = {
+    "a sum": lambda m, x, ids: x.exp().sum(1),
+    "a sum of all": lambda m, x, ids: x.flatten(0, 1).exp().sum(),
+    "attention with no mask": lambda m, x, ids: F.scaled_dot_product_attention(*heads(x)),
+    "causal attention": lambda m, x, ids: F.scaled_dot_product_attention(*heads(x), is_causal=True),
+    "a bias": lambda m, x, ids: F.scaled_dot_product_attention(*heads(x), attn_mask=scores(x)[:, None]),
+    "written-out attention": lambda m, x, ids: scores(x).softmax(-1) @ x,
+    "a softmax over queries": lambda m, x, ids: scores(x).softmax(1).mT @ x,
+    "a Gram matrix": lambda m, x, ids: x.mT @ x,
+    "two convolutions": lambda m, x, ids: m.conv(m.conv(x.mT)),
+    "a class token": lambda m, x, ids: torch.cat([x[:, :1], x], 1).cumsum(1),
+    "a shift": lambda m, x, ids: F.pad(x, (0, 0, 0, 2), value=3.0)[:, 1:] * 2,
+    "all but the last": lambda m, x, ids: (x[:, :-1] * x[:, 1:]).sum(1),
+    "a short table": lambda m, x, ids: x + m.table.weight[: x.shape[1]],
+    "a short lookup": lambda m, x, ids: x + m.table(torch.arange(x.shape[1], device=DEVICE)),
+    "negative positions": lambda m, x, ids: x[torch.arange(len(x), device=DEVICE), ids[:, 0] % 3 - 2],
+    "a shifted loss": lambda m, x, ids: F.cross_entropy(x[:, :-1].flatten(0, 1), ids[:, 1:].flatten() % 4),
+    "a write from the start": lambda m, x, ids: written(x, slice(2, None)),
+}
+LEFT_ALONE = {
+    "a mean": lambda m, x, ids: x.mean(1),
+    "a division by the length": lambda m, x, ids: x.sum(1) / x.shape[1],
+    "a fill with the length": lambda m, x, ids: x + torch.full((4,), x.shape[1], device=DEVICE),
+    "positions from the end": lambda m, x, ids: x + torch.arange(x.shape[1], 0, -1, device=DEVICE)[:, None],
+    "the last": lambda m, x, ids: x[:, -1] * 2,
+    "the last few": lambda m, x, ids: x[:, -3:] * 2,
+    "a flip": lambda m, x, ids: x.flip(1),
+    "a roll": lambda m, x, ids: x.roll(1, 1),
+    "a token at the end": lambda m, x, ids: torch.cat([x, x[:, :1]], 1),
+    "a repeat": lambda m, x, ids: x.repeat(1, 2, 1).cumsum(1).sum(1),
+    "a reshape across positions": lambda m, x, ids: x.reshape(len(x), 4, -1).cumsum(1).sum(2),
+    "rows end to end": lambda m, x, ids: x.flatten(0, 1).cumsum(0).sum(),
+    "a norm over positions": lambda m, x, ids: F.normalize(x, dim=1),
+    "an entropy": lambda m, x, ids: scores(x).softmax(-1).log().sum(-1),
+    "a write to all but the last": lambda m, x, ids: written(x, slice(None, -1)),
+    "a maximum": lambda m, x, ids: x.cumsum(1).max(1).values,
+}
+
+
+@pytest.mark.parametrize("name", EXTENDED | LEFT_ALONE)
+def test_the_filler_reaches_no_result(name):
+    model = Formula((EXTENDED | LEFT_ALONE)[name]).to(DEVICE, torch.float64)
+    eager = copy.deepcopy(model)
+    forward, _ = remedied(model, ["pad-to-buckets"])
+    for length in (5, 11, 16, 19):
+        ids, found = torch.randint(20, (3, length), device=DEVICE), []
+        for each in (model, eager):
+            output = each(ids)
+            found.append([output, torch.autograd.grad(output.sin().sum(), list(each.parameters()), allow_unused=True)])
+        torch.testing.assert_close(*found)
+    assert bool(forward.remedies[0].summary()) == (name in EXTENDED), forward.remedies[0].obstacle()
+
+
+@pytest.mark.parametrize("rate", [0.0, 0.5])
+def test_layerdrop_draws_and_drops_as_in_eager(rate):
+    model = without_dropout(randomized(bart(), torch.float32)).train()
+    model.model.encoder.layerdrop = model.model.decoder.layerdrop = rate
+    eager, batch, found = copy.deepcopy(model), batch_for(model, 12), []
+    forward, _ = remedied(model, ["fused-norm"])
+    for each in (model, eager):
+        torch.manual_seed(0)
+        found.append([*(each(**batch).loss for _ in range(3)), torch.rand(())])
+    torch.testing.assert_close(*found)
+    assert (len(forward.tracer.graphs) == 1) == (rate == 0)
+
+
+def test_a_new_cache_follows_a_changed_config():
+    model = randomized(t5(), torch.float32).eval()
+    remedied(model, ["fused-norm"])
+    batch = batch_for(model, 12)
+    for layers in (1, 3):
+        model.config.num_layers = model.decoder.config.num_layers = layers
+        with torch.no_grad():
+            assert len(model(**batch).past_key_values) == len(copy.deepcopy(model)(**batch).past_key_values) == layers
