@@ -8,7 +8,6 @@ from ceiling_scout.optimizer.fx import fake_memo
 from ceiling_scout.optimizer.fx import nodes as fx
 from ceiling_scout.optimizer.install import RemediedForward
 
-
 pytestmark = pytest.mark.filterwarnings("ignore:Ceiling Scout")  # the graphs run as traced
 
 
@@ -18,7 +17,15 @@ def examples(model, inputs):
     forward.rewriter.run = lambda graph, args: graph(*args)
     forward(**inputs)
     found = [
-        (node.name, str((x.shape, x.stride(), x.storage_offset())), x.dtype, x.requires_grad, x._version, first)
+        (
+            node.name,
+            str((x.shape, x.stride(), x.storage_offset())),
+            x.dtype,
+            x.requires_grad,
+            x.is_leaf,
+            x._version,
+            first,
+        )
         for node in forward.tracer.graphs[0].graph.nodes
         if isinstance(x := fx.example(node), torch.Tensor)
         for first in [memories.setdefault(x.untyped_storage(), node.name)]
@@ -35,10 +42,10 @@ def examples(model, inputs):
     ],
     ids=["llama", "gpt2"],
 )
-@torch.no_grad()
-def test_a_trace_has_the_examples_that_it_would_have_without(build, monkeypatch):
+@pytest.mark.parametrize("trains", [False, True])
+def test_a_trace_has_the_examples_that_it_would_have_without(build, trains, monkeypatch):
     inputs, remade = {"input_ids": tokens(2, 8), "attention_mask": padding_mask(2, 8)}, []
-    model, remaker = build().eval().to(inputs["input_ids"].device), fake_memo._remaker
+    model, remaker = build().requires_grad_(trains).to(inputs["input_ids"].device), fake_memo._remaker
 
     def counting(*args):
         remake = remaker(*args)

@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers as T
 from optimizer.test_optimize import Dawdler, stand_ins, training_job  # noqa: F401
-from small_models import DEVICE, VOCABULARY, randomized, tokens
+from small_models import DEVICE, VOCABULARY, bert, randomized, tokens
 from torch import nn
 
 import ceiling_scout as cs
@@ -270,3 +270,19 @@ def test_a_gradient_of_a_few_values_is_not_rejected_by_chance(eagers, ours, pass
         checked = AccuracyChecker(model, lambda: model(x).backward(), snapshot)
         with nullcontext() if passes else pytest.raises(DifferentResults, match="gradient of bias"):
             checked.check(lambda x: Skewed.forward(model, x, ours))
+
+
+def test_the_first_step_traces_nothing_where_transformers_adds_hooks_on_demand():
+    class Slow(Dawdler):
+        def __init__(self):
+            super().__init__()
+            self.body = bert(torch.float32)
+
+        def forward(self, ids):
+            return super().forward(self.body(ids, output_hidden_states=True).hidden_states[1][:, 0, :32])
+
+    model, ids = Slow().to(DEVICE).eval(), tokens()
+    cs.optimize(model, lambda: model(ids), quiet=True)
+    traces = len(plan_of(model).tracer.graphs)
+    model(ids)
+    assert len(plan_of(model).tracer.graphs) == traces > 0

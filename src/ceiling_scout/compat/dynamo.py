@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from types import CodeType
 from typing import Any
 
@@ -30,6 +30,7 @@ _SETTINGS = {
     "use_recursive_dict_tags_for_guards": False,
     "optimize_ddp": False,  # else it cuts the graph up
     "skip_fwd_side_effects_in_bwd_under_checkpoint": True,  # else setting any attribute there ends the trace
+    "fake_tensor_cache_enabled": False,  # with symbolic sizes it costs more than it saves
     "specialize_float": True,  # else a changed dropout rate becomes a CPU tensor, which no CUDA graph takes
     "use_numpy_random_stream": True,  # else np.random draws from torch's generator
 }
@@ -56,10 +57,6 @@ class _FrameCallback:
             # Sizes that happen to be equal in the first batch must not be taken for one.
             with torch._dynamo.config.patch(_SETTINGS), shape_config.patch(use_duck_shape=False):
                 return self._torchdynamo_orig_backend(frame, *rest)
-
-
-def caching_fake_ops(cache: bool) -> AbstractContextManager[object]:
-    return nullcontext() if cache else torch._dynamo.config.patch(fake_tensor_cache_enabled=False)
 
 
 def running_fake_ops_through(call: Callable[..., Any]) -> AbstractContextManager[None]:

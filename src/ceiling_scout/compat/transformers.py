@@ -148,6 +148,24 @@ def is_output_capturing_hook(hook: object) -> bool:
     return getattr(hook, "__module__", "") == "transformers.utils.output_capturing"
 
 
+def note_output_capturing_hooks(model: Any) -> Callable[[], None]:
+    """transformers adds them in the first call that needs them. The result puts the very same ones back."""
+    flag = "_output_capturing_hooks_installed"
+    found = [
+        (module, {key: hook for key, hook in module._forward_hooks.items() if is_output_capturing_hook(hook)})
+        for module in model.modules()
+    ]
+    flagged = [module for module in model.modules() if vars(module).get(flag)]
+
+    def put_back() -> None:
+        for module, hooks in found:
+            module._forward_hooks.update(hooks)
+        for module in flagged:
+            setattr(module, flag, True)
+
+    return put_back
+
+
 def is_input_gradient_hook(hook: object) -> bool:
     return getattr(hook, "__qualname__", "").endswith("enable_input_require_grads.<locals>.make_inputs_require_grads")
 

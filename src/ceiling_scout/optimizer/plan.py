@@ -12,6 +12,7 @@ from typing import Any, cast
 import torch
 
 from ceiling_scout.compat.dynamo import UserCompile
+from ceiling_scout.compat.transformers import note_output_capturing_hooks
 from ceiling_scout.hardware.measure import software_stack
 from ceiling_scout.hardware.timer import Timing
 from ceiling_scout.optimizer import distributed
@@ -64,11 +65,13 @@ def find_plan(
             forward, before, after, error = _proven(search, compiled)
             if forward:
                 unless_kept.pop_all()
+        put_hooks_back = note_output_capturing_hooks(model)
     eager_error = max(checker.eager_error for checker in trials.checkers)
     saved_s = (before.median_us - after.median_us) / 1e6
     if not forward:
         notes += search.advice
     else:
+        put_hooks_back()  # the traces are of a model that has them
         notes += forward.notices.reasons
         forward.notices.is_quiet = False
         distributed.watch_for_sharding(forward)

@@ -14,7 +14,6 @@ from torch.fx import GraphModule
 
 from ceiling_scout.compat.dynamo import (
     CompileError,
-    caching_fake_ops,
     compile_with,
     forget_traces,
     leaving_cut_off_checkpoints,
@@ -114,7 +113,6 @@ class Tracer:
         tokens = [] if DECODE_STEP.get() else list(_integer_tensors(list(frame.f_locals.values())))
         with (
             symbolic_sizes([(each, range(each.ndim)) for each in tokens]),
-            caching_fake_ops(not REQUEST.get()),  # without the cache, `generate` is traced a quarter sooner
             running_fake_ops_through(FakeMemo()),
             gc_disabled(),  # a trace makes many objects, and little garbage
             suppressing_errors(not rewriter.strict),

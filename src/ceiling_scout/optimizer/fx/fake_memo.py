@@ -1,13 +1,15 @@
 """With symbolic sizes, working out an op's fake result takes milliseconds. Each layer repeats the first one's."""
 
+import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 from torch import SymInt, Tensor
 
+from ceiling_scout.compat.autograd import WideFunction, is_forward_ad_active
 from ceiling_scout.compat.fx import schema_of
-from ceiling_scout.compat.torch import FakeTensor, OpOverload
+from ceiling_scout.compat.torch import FakeTensor, OpOverload, functorch_transforms_active
 
 # Each writes nothing, and its result's layout follows from its operands' layouts alone.
 _OPS = frozenset((
@@ -21,7 +23,7 @@ Remake = Callable[[list[Tensor]], Any]  # from an op's tensors to its result
 
 
 class FakeMemo:
-    """For the ops of one fake mode that need no gradient. The first of a kind has added any guards."""
+    """For the ops of one fake mode. The first of a kind has added any guards."""
 
     def __init__(self) -> None:
         self._known: dict[Hashable, Remake] = {}
@@ -30,12 +32,12 @@ class FakeMemo:
         """What `run` gives, which calls the target, or the method of that name."""
         operands: list[Tensor] = []
         given = _frozen((args, list(kwargs.items())), operands) if _is_pure(target, args, kwargs) else None
-        if given is None or not operands:
+        if given is None or not operands or functorch_transforms_active() or is_forward_ad_active():
             return run()
         device = operands[0].device.type
         casts = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
         modes = casts and torch.get_autocast_dtype(device), torch.is_inference_mode_enabled(), torch.get_default_dtype()
-        if remake := self._known.get(key := (target, given, modes)):
+        if remake := self._known.get(key := (target, given, modes, torch.is_grad_enabled())):
             return remake(operands)
         result = run()
         if remake := _remaker(result, operands):
@@ -65,7 +67,7 @@ def _frozen(value: Any, operands: list[Tensor]) -> Hashable | None:
         parts = (value.start, value.stop, value.step) if isinstance(value, slice) else value
         keys = [_frozen(part, operands) for part in parts]
         return None if any(key is None for key in keys) else (type(value), *keys)
-    if not _is_plain(value) or (value.requires_grad and torch.is_grad_enabled()):
+    if not _is_plain(value):
         return None
     operands.append(value)
     layout = _frozen((*value.shape, *value.stride(), value.storage_offset()), operands)
@@ -87,7 +89,7 @@ def _remaker(result: Any, operands: list[Tensor]) -> Remake | None:
         kind, parts = type(result), [remake for part in result if (remake := _remaker(part, operands))]
         are_apart = len(parts) == len(result) == len({id(each.untyped_storage()) for each in result if _is_plain(each)})
         return (lambda given: kind(remake(given) for remake in parts)) if are_apart else None
-    if not _is_plain(result) or result.requires_grad:
+    if not _is_plain(result):
         return None
     shape, stride, offset = result.shape, result.stride(), result.storage_offset()
     shared = [each.untyped_storage() is result.untyped_storage() for each in operands]
@@ -97,6 +99,17 @@ def _remaker(result: Any, operands: list[Tensor]) -> Remake | None:
     if result is operands[0]:
         return lambda given: given[0]
     if shared[0]:
-        return (lambda given: given[0].as_strided(shape, stride, offset)) if dtype == operands[0].dtype else None
-    is_new = isinstance(offset, int) and not offset
-    return (lambda _: torch.empty_strided(shape, stride, dtype=dtype, device=device)) if is_new else None
+        is_alike = (dtype, result.requires_grad) == (operands[0].dtype, operands[0].requires_grad)
+        return (lambda given: given[0].as_strided(shape, stride, offset)) if is_alike else None
+    if not isinstance(offset, int) or offset or (result.requires_grad and result.is_leaf):
+        return None
+    make = functools.partial(torch.empty_strided, shape, stride, dtype=dtype, device=device)
+    return (lambda given: _WithHistory.apply(make, *given)) if result.requires_grad else lambda _: make()
+
+
+class _WithHistory(WideFunction):
+    """A result that needs a gradient, and is no leaf. No backward pass runs on examples."""
+
+    @staticmethod
+    def forward(ctx: Any, make: Callable[[], Tensor], *operands: Tensor) -> Tensor:
+        return make()

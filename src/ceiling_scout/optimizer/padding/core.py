@@ -79,6 +79,7 @@ class _Writer:
         self._values: dict[Node, Any] = {}
         self._shapes, self._memo = ShapeEnv(), FakeMemo()
         self._mode = FakeTensorMode(shape_env=self._shapes)
+        self._mode.cache_enabled = False  # the memo is quicker
 
     def add_inputs(self, args: Sequence[Tensor]) -> None:
         *given, cu_seqlens, longest = args
