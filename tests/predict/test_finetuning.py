@@ -123,3 +123,11 @@ def test_layouts_of_lora_hold_the_narrow_base_and_transformers_activations(saved
 def test_options_that_do_not_go_together(predicted, choices, message):
     with pytest.raises(ScoutError, match=message):
         predicted(SMALL_LLAMA, **choices)
+
+
+@pytest.mark.parametrize("name", ["", "adapter_config.json"])
+def test_an_adapter_names_its_base_model_and_rank(tmp_path, name):
+    fields = {"peft_type": "LORA", "r": 8, "base_model_name_or_path": "some/base", "target_modules": ["q_proj"]}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(fields))
+    with pytest.raises(ScoutError, match=r"peft adapter.*'some/base'.*--lora 8\."):
+        predict(str(tmp_path / name), H100, Request())

@@ -19,7 +19,8 @@ MAX_EXPERTS = 4096
 
 _HUB_ID = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}(?<!\.json)", re.IGNORECASE)
 
-_IN_A_FOLDER = ("config.json", "transformer/config.json", "unet/config.json")  # a pipeline has one of the last two
+# A model's, a pipeline's two, and that of a peft adapter, which is only named in a message.
+_IN_A_FOLDER = ("config.json", "transformer/config.json", "unet/config.json", "adapter_config.json")
 
 _MAIN_SIZES = ("hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size", "vocab_size")
 
@@ -111,9 +112,19 @@ def _parse(text: str, name: str) -> dict[str, Any]:
         fields = json.loads(text, object_hook=lambda table: _checked(table, name))
     except (ValueError, RecursionError) as error:
         raise ScoutError(f"{name} is not valid JSON ({error}). Give a model's config.json.") from error
+    if isinstance(fields, dict) and "peft_type" in fields:
+        raise ScoutError(_about_an_adapter(fields, name))
     if not isinstance(fields, dict) or fields.keys().isdisjoint(("model_type", "architectures", "_class_name")):
         raise ScoutError(f'{name} has no "model_type", so it is not a model\'s config. Give a config.json.')
     return fields
+
+
+def _about_an_adapter(fields: dict[str, Any], name: str) -> str:
+    base, rank = fields.get("base_model_name_or_path"), fields.get("r")
+    named = f"its base model, {base!r}" if base and isinstance(base, str) else "its base model"
+    message = f"{name} is a peft adapter, which holds no model. Give {named}: that costs the same once they are merged."
+    is_lora = fields["peft_type"] == "LORA" and type(rank) is int
+    return message + f" To predict training, with an adapter on each linear layer, add --lora {rank}." * is_lora
 
 
 def _checked(table: dict[str, Any], name: str) -> dict[str, Any]:
