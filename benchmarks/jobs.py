@@ -96,12 +96,19 @@ def _qwen3_moe(**more):
     return _built(lambda: T.Qwen3MoeForCausalLM(config))
 
 
+def lora_base():
+    return _llama_1b(use_cache=False)
+
+
+def lora_job(adapted):
+    return _trained(adapted, lambda multiple=1: _dialogues(128256, 8, 256, 768, multiple))
+
+
 def lora_sft():
     import peft
 
     lora = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
-    model = peft.get_peft_model(_llama_1b(use_cache=False), lora)
-    return _trained(model, lambda multiple=1: _dialogues(128256, 8, 256, 768, multiple))
+    return lora_job(peft.get_peft_model(lora_base(), lora))
 
 
 def full_sft():
