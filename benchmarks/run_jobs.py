@@ -11,6 +11,7 @@ import statistics
 import sys
 import time
 import traceback
+from contextlib import nullcontext
 
 import flattened
 import jobs
@@ -25,6 +26,7 @@ import ceiling_scout as cs
 from ceiling_scout.hardware.memory import held_bytes, peak_bytes
 from ceiling_scout.hardware.timer import synchronize
 from ceiling_scout.utils.files import cache_dir
+from ceiling_scout.utils.runtime import gc_disabled
 
 JOBS = {build.__name__: build for build in (*jobs.TRAINING, *jobs.INFERENCE, *unseen_jobs.JOBS)}
 # For the real tokens, at 750 TFLOP/s and 3 TB/s. Each decoding step reads the weights that it uses and the cache once.
@@ -131,15 +133,21 @@ def rival(case, name, options):
         job.model.generation_config.cache_implementation = "static"
     elif name in ("torch.compile", "expert"):
         job.model.forward = torch.compile(job.model.forward, mode="reduce-overhead" if is_expert else "default")
+    if options.go_on_while_compiling:
+        sharing.go_on_while_compiling()
+    is_uneven = "attention_mask" in batches[0] and not is_generating
+    # The longest first, so that the CUDA graphs of the others fit into its memory.
+    warmups = sorted(batches, key=lambda batch: -batch["attention_mask"].numel()) if is_uneven else batches
     # Said at once, or the whole model is compiled for the first length, and then again for any.
-    for tensor in batches[0].values() if "attention_mask" in batches[0] and not is_generating else ():
+    for tensor in warmups[0].values() if is_uneven else ():
         if tensor.ndim == 2:
             torch._dynamo.maybe_mark_dynamic(tensor, 1)
     run = job.run
     job.run = lambda batch: (torch.compiler.cudagraph_mark_step_begin(), run(batch))[1]
     # A shape's graph is recorded at its second step, and one call of `generate` has many.
-    for batch in batches * (3 if is_expert and not is_generating else 1):
-        job.run(batch)
+    for index, batch in enumerate(warmups * (3 if is_expert and not is_generating else 1)):
+        with nullcontext() if index else gc_disabled():  # it would take a twelfth of the compiler's time
+            job.run(batch)
     return min(mean_us(job, batches) for _ in range(1 if is_generating else 2)), {}
 
 
@@ -189,6 +197,9 @@ def main():
     parser.add_argument("--allow", action="append", default=[], choices=["int4", "fp8"], help="for ours")
     parser.add_argument("--first-steps", type=int, help="after the search, watched for stalls (200, or 20 calls)")
     parser.add_argument("--batches", type=int, default=TIMED_BATCHES, help="to time; with fewer, nothing is saved")
+    parser.add_argument(
+        "--go-on-while-compiling", action="store_true", help="for a rival that takes minutes to compile"
+    )
     options = parser.parse_args()
     runs = [
         (case, name) for name in ("ours", *RIVALS) if name in options.names for case in options.names if case in JOBS

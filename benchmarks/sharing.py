@@ -55,6 +55,25 @@ def alone():
             _signal(others, signal.SIGCONT)
 
 
+def go_on_while_compiling():
+    """From now on nobody stops this process while torch.compile traces and compiles, which is work for the host."""
+    from torch._dynamo import callback
+
+    def moving(source, target):
+        def move(event):
+            if event.callback_trigger == callback.CallbackTrigger.DYNAMO:
+                with (FOLDER / "turn").open("w") as turn:
+                    fcntl.flock(turn, fcntl.LOCK_EX)  # so it uses the GPU again only once nobody is timing
+                    source.rename(target)
+
+        return move
+
+    if FOLDER:
+        ledger = _ledger(os.getpgrp())
+        callback.on_compile_start(moving(ledger, ledger.with_suffix(".compiling")))
+        callback.on_compile_end(moving(ledger.with_suffix(".compiling"), ledger))
+
+
 time_steps = alone()(timer.time_steps)
 
 if FOLDER:

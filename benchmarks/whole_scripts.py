@@ -14,6 +14,8 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
+from filelock import FileLock
+
 STARTED_S = time.monotonic()
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples"
 SCRIPTS = {  # the file, its model, and its steps
@@ -105,7 +107,6 @@ def run_here(case, variant, steps, budget):
 
 def keep(case, steps, variant, found):
     import torch
-    from filelock import FileLock
     from harness import now, save, saved_rows
 
     from ceiling_scout.utils.files import cache_dir
@@ -143,9 +144,10 @@ def main():
     paths = os.pathsep.join(map(os.path.abspath, os.environ.get("PYTHONPATH", "").split(os.pathsep)))
     environment = os.environ | {"PYTHONPATH": paths, "HF_HUB_OFFLINE": "1", "TQDM_DISABLE": "1"}
     environment["HF_DATASETS_CACHE"] = str(folder / "datasets")
-    if not (folder / SCRIPTS[case][1] / "tokenizer.json").exists():
-        making = [sys.executable, EXAMPLES / "make_stand_ins.py", SCRIPTS[case][1]]
-        subprocess.run(making, cwd=folder, env=environment, check=True)
+    with FileLock(folder / "making.lock"):  # `eager` may be started beside the others
+        if not (folder / SCRIPTS[case][1] / "tokenizer.json").exists():
+            making = [sys.executable, EXAMPLES / "make_stand_ins.py", SCRIPTS[case][1]]
+            subprocess.run(making, cwd=folder, env=environment, check=True)
     command = [sys.executable, Path(__file__).resolve(), options.script, "--here", f"--steps={steps}"]
     command.append(f"--budget={options.budget}")
     runs = [subprocess.run([*command, each], cwd=folder / "run", env=environment) for each in options.variants]
