@@ -45,6 +45,7 @@ class Rewriter:
     built: dict[tuple[GraphModule, Any], Runnable] = field(default_factory=dict)
     prepare: Callable[[GraphModule], None] | None = None  # a check's own edit, ahead of the remedies
     rewritten: list[GraphModule] | None = None  # set to collect the graphs that the remedies leave
+    involved: set[Remedy] = field(default_factory=set)  # those that run on each call of something built
     runs: int = 0
 
     def run(self, traced: GraphModule, args: Sequence[Any]) -> Any:
@@ -100,7 +101,7 @@ class Rewriter:
             return _build(graph, chosen, self)
 
         redrawn = _built_at_first_call(lambda given: build([each for each in remedies if each.redraws], given))
-        return Fallback(build(remedies, args), plain, flow, stored, redrawn, self.notices, self.strict)
+        return Fallback(build(remedies, args), plain, flow, stored, redrawn, self.notices, lambda: self.strict)
 
 
 def _built_at_first_call(build: Callable[[Sequence[Any]], Runnable]) -> Runnable:
@@ -115,10 +116,12 @@ def _built_at_first_call(build: Callable[[Sequence[Any]], Runnable]) -> Runnable
 
 
 def _build(graph: GraphModule, remedies: Sequence[Remedy], rewriter: Rewriter) -> Runnable:
+    remedies = [remedy for remedy in remedies if remedy in rewriter.remedies]  # a search may have dropped some since
     with _BUILD_LOCK:
         for index, remedy in enumerate(remedies):
             later = functools.partial(_build, remedies=remedies[index + 1 :], rewriter=rewriter)
             if run := remedy.dispatch(graph, later):
+                rewriter.involved.add(remedy)
                 return run
         inputs = list(graph.graph.find_nodes(op="placeholder"))
         examples = [node.meta.get("stored", node.meta.get("example_value")) for node in inputs]
@@ -130,7 +133,9 @@ def _build(graph: GraphModule, remedies: Sequence[Remedy], rewriter: Rewriter) -
             print(graph.print_readable(print_output=False), file=sys.stderr)
         derived, run = DerivedInputs(graph), with_real_checkpoints(graph).forward
         for remedy in remedies:
-            run = remedy.build(run, graph, [*examples, *derived.examples])
+            if (built := remedy.build(run, graph, [*examples, *derived.examples])) is not run:
+                rewriter.involved.add(remedy)
+            run = built
         for node in (*inputs, *unchanged.graph.nodes):
             node.meta.pop("stored", None)  # a weight that the user replaces must be freed
         return derived.supplied_to(run, with_real_checkpoints(unchanged)) if derived.examples else run

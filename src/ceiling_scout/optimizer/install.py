@@ -4,7 +4,7 @@ import copy
 import functools
 import inspect
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from types import MethodType
 from typing import Any, cast
@@ -37,11 +37,22 @@ class RemediedForward:
         functools.update_wrapper(self, model.forward, updated=())  # trainers read the signature to pick their inputs
         self.original = model.forward
         self.remedies = make_remedies(set(names), model, optimizer, options)
-        self.needs_tracing = any(remedy.needs_tracing() for remedy in self.remedies)
         self.notices = self.remedies[0].notices if self.remedies else Notices()
         self.rewriter, self.tracer = Rewriter(model, self.remedies, self.notices), tracer or Tracer(self.original)
         self.set_strict(strict)
         self.installation = ExitStack()  # held here, since it would unwind if the user let go of the plan
+        self._wrap()
+
+    def keep_only(self, names: Collection[str]) -> bool:
+        """Drop remedies that have done nothing. False if what is built cannot do without one."""
+        if any(remedy.name not in names for remedy in self.rewriter.involved):
+            return False
+        self.remedies[:] = [remedy for remedy in self.remedies if remedy.name in names]
+        self._wrap()
+        return True
+
+    def _wrap(self) -> None:
+        self.needs_tracing = any(remedy.needs_tracing() for remedy in self.remedies)
         self._wrapped: Runnable = self._traced
         for remedy in self.remedies:
             self._wrapped = remedy.wrap(self._wrapped)

@@ -78,7 +78,7 @@ class Fallback:
     stored: Sequence[bool]  # whether each input is a weight or a buffer
     redrawn: Runnable  # as plain as can be, while it draws the fast code's random numbers
     notices: Notices
-    strict: bool
+    is_strict: Callable[[], bool]
 
     def __post_init__(self) -> None:
         self._writes_to_trained = not set(self.flow.written).isdisjoint(self.flow.trained)
@@ -164,7 +164,7 @@ class _Call:
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
-            if self.graph.strict and not isinstance(error, CannotServe) and "inplace operation" not in str(error):
+            if self.graph.is_strict() and not isinstance(error, CannotServe) and "inplace operation" not in str(error):
                 raise
             reason = str(error) if isinstance(error, CannotServe) else f"ours failed with {describe_failure(error)}"
         return self.recomputed(seeds, [], reason)

@@ -33,7 +33,7 @@ Recipe = frozenset[str]
 
 IDLE = "it found nothing in this model to apply to"
 FIRST_COMPILE_S = 25  # a guess, until one has been timed
-PRUNING_S = 85  # into the search, or half of the budget if that is more
+PRUNING_S, PRUNING_SHARE = 80, 0.4  # into the search, or that share of the budget if it is more
 PAYBACK_S = 600  # of running, in which a compile must have repaid itself
 PROOF_PASSES = 12  # over the batches at eager's speed, about what the final proof takes
 FREE_GROWTH = 1.1  # of peak memory, over eager's
@@ -76,6 +76,7 @@ class Search:
         self.compile_s = 0.0  # what the first calls of the plan cost, from cold caches
         self._eager: Runnable = self.model.forward
         self._best: RemediedForward | None = None
+        self._winner: RemediedForward | None = None
         self._tracer = Tracer(self._eager)
         self._forwards: list[RemediedForward] = []
         self._cost_s = {False: 0.0, True: float(FIRST_COMPILE_S)}  # of the last trial, by whether it compiled
@@ -123,15 +124,23 @@ class Search:
             self.reasons |= {name: obstacles.get(name) or IDLE for name in idle}
             self.recipe -= idle
             self.advice = [advice for each in (self._best.remedies if self._best else ()) if (advice := each.advice())]
+            if self.recipe and self._best and self._best.keep_only(self.recipe):
+                self._winner = self._best
         finally:
             for forward in self._forwards:
-                forward.retire()
+                if forward is not self._winner:
+                    forward.retire()
 
     def winner(self) -> RemediedForward | None:
         """It has the search's traces and compiled regions, so the user's first call builds nothing."""
-        return self._forward(self.recipe, strict=False) if self.recipe else None
+        if self.recipe:
+            self._winner = self._winner or self._forward(self.recipe)
+            self._winner.set_strict(False)
+        return self._winner
 
     def forget(self) -> None:
+        if self._winner:
+            self._winner.retire()
         self._tracer.forget()
 
     def prove(self, forward: Runnable, around_before: Around) -> tuple[Timing, Timing, float]:
@@ -317,7 +326,7 @@ class Search:
         if started_s + self._cost_s[compiles] + self._reserve_s + spare_s > self.deadline_s:
             raise OutOfTime("too little of the time budget was left to try it")
         self.progress.doing(message)
-        forward = self._forward(recipe, strict=True)
+        forward = self._forward(recipe)
         self._forwards.append(forward)
         try:
             with compiling_until(lambda: compiles and self._is_late()):
@@ -341,16 +350,16 @@ class Search:
                 self._rewritten.pop(forward, None)
             self._cost_s[compiles] = self._now_s() - started_s
 
-    def _forward(self, recipe: Recipe, *, strict: bool) -> RemediedForward:
+    def _forward(self, recipe: Recipe) -> RemediedForward:
         forward = RemediedForward(
-            self.model, recipe, strict=strict, optimizer=self.optimizer, tracer=self._tracer, options=self.options
+            self.model, recipe, strict=True, optimizer=self.optimizer, tracer=self._tracer, options=self.options
         )
         forward.notices.is_quiet = True
         return forward
 
     def _spare_s(self) -> float:
         """Leaving remedies out seldom gains much, so it gets only the start of a long budget."""
-        return max(0, self.budget_s - max(PRUNING_S, self.budget_s / 2))
+        return max(0, self.budget_s - max(PRUNING_S, PRUNING_SHARE * self.budget_s))
 
     def _weigh(self, name: str, with_it: Runnable, without: Runnable) -> tuple[bool, str]:
         remedy = known_remedies()[name]
