@@ -7,8 +7,11 @@ import triton.language as tl
 from ceiling_scout import kernels
 from ceiling_scout.kernels.ops.adam.op import adam_update
 from ceiling_scout.kernels.ops.decode_attention.op import store_and_attend
-from ceiling_scout.kernels.ops.gemv.op import fused_gemv
+from ceiling_scout.kernels.ops.decode_prologue.op import decode_mask, rotary_tables
+from ceiling_scout.kernels.ops.gemv.op import add_or_gate, fused_gemv
 from ceiling_scout.kernels.ops.linear_cross_entropy import op as linear_cross_entropy_op
+from ceiling_scout.kernels.ops.sampling import op as sampling_op
+from ceiling_scout.kernels.ops.top_k_router.op import top_k_router as route_tokens
 from ceiling_scout.kernels.quant.autograd import dense
 from ceiling_scout.kernels.runtime import small
 from ceiling_scout.utils.runtime import patch_attr
@@ -117,6 +120,33 @@ def gemv(rows, width, gated):
     weights, biases = [random(size, width) for size in sizes], [random(size) for size in sizes]
     options = {"activation": "silu", "gated": True, "residual": random(rows, 77)} if gated else {}
     fused_gemv(random(rows, width), weights, biases, norm="rms", norm_weight=random(width), **options)
+
+
+def quantized_gemv(format, rows, width, gated):
+    weights = [random(48, width) for _ in range(2)]
+    options = {"activation": "silu", "gated": True} if gated else {}
+    stacked = quantized(format, 96, width)[2:]
+    fused_gemv(random(rows, width), weights, [None] * 2, norm="rms", format=format, quantized=stacked, **options)
+
+
+def between_layers(rows, width):
+    x, position = random(rows, width), torch.tensor([width - 1]).to(DEVICE)
+    add_or_gate(x, random(rows, width), "silu")
+    decode_mask(torch.ones(rows, width, dtype=torch.int64).to(DEVICE), position, 7)
+    rotary_tables(position, random(18, dtype=torch.float32), 36, 1.0, x.dtype)
+    route_tokens(random(rows, 37), 3, True, True, x.dtype)
+
+
+def sampling(rows, vocab, samples):
+    state = sampling_op.new_state(rows, vocab, torch.device(DEVICE), samples=samples, penalizes=True)
+    state.settings.copy_(sampling_op.settings_of(1.1, 0.7, 0.9, 0.01))
+    if samples:
+        state.noise.copy_(torch.empty(state.noise.shape).exponential_())
+    sampling_op.sample(random(rows, vocab), state, 5 * samples)
+    slots, ids, positions, mask, position = (
+        torch.full(shape, 299).to(DEVICE) for shape in ((rows,), (rows, 1), (rows, 1), (rows, 301), (1,))
+    )
+    sampling_op.advance(state, slots, ids, positions, mask, position)
 
 
 def adam(dtype):

@@ -17,7 +17,15 @@ from rewriting import without_code_generation
 from small_models import DEVICE, VOCABULARY, decoder, padding_mask, randomized, remedied, tokens
 
 from ceiling_scout.optimizer import plan
-from ceiling_scout.optimizer.hf import decode_loop, decode_step, early_reads, generate, other_batches, static_cache
+from ceiling_scout.optimizer.hf import (
+    decode_loop,
+    decode_step,
+    dependent_launches,
+    early_reads,
+    generate,
+    other_batches,
+    static_cache,
+)
 from ceiling_scout.optimizer.hf.model_state import state_of
 from ceiling_scout.optimizer.install import RemediedForward, plan_of, running
 from ceiling_scout.optimizer.passes import _quantize_linear
@@ -711,3 +719,16 @@ def test_only_what_was_there_before_the_fence_is_read_early(change, monkeypatch)
     waiting = [node.name for node in nodes[1:] if not node.kwargs.get("is_settled")]
     assert nodes[0].target is early_reads.pdl_fence and len(nodes) >= 7 and len(waiting) == bool(change)
     assert not change or waiting[0].startswith("few_rows" if change == "written" else "rotate_store")
+
+
+def test_sums_and_norms_beside_experts_are_dependent_launches():
+    sizes = {"hidden_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1, "moe_intermediate_size": 16}
+    config = T.Qwen3MoeConfig(num_hidden_layers=1, vocab_size=VOCABULARY, num_experts=4, num_experts_per_tok=2, **sizes)
+    model, eager, _ = pair(randomized(T.Qwen3MoeForCausalLM(config).to(DEVICE)), [*KERNELS, "experts", "fused-norm"])
+    assert_same(model, eager, tokens(1, 4), max_new_tokens=5, min_new_tokens=5)
+    with torch.no_grad(), torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        run, args = last_step(model)._graph
+        run(*args)
+    assert {"ceiling_scout::add_or_gate", "ceiling_scout::decode_norm"} <= {event.name for event in profile.events()}
+    gate, up = torch.randn(2, 3, 301, device=DEVICE)
+    torch.testing.assert_close(dependent_launches.dependent_gate(gate, up, "silu"), gate * gate.sigmoid() * up)

@@ -10,6 +10,7 @@ from torch.fx import GraphModule
 from ceiling_scout.compat.torch import FOR_CUDA_GRAPHS, require_symbols
 from ceiling_scout.compat.transformers import require_generation_loops, takes_static_cache
 from ceiling_scout.optimizer.fx import nodes as fx
+from ceiling_scout.optimizer.hf.dependent_launches import launch_as_dependents
 from ceiling_scout.optimizer.hf.early_reads import allow_early_reads
 from ceiling_scout.optimizer.hf.other_batches import compile_for_other_batches
 from ceiling_scout.optimizer.hf.prologue import fuse_prologue
@@ -58,6 +59,7 @@ class StaticCache(Remedy):
             fuse_prologue(graph)
             if not self.before_a_compiler:
                 allow_early_reads(graph)
+                launch_as_dependents(graph)
 
     def build(self, run: Runnable, graph: GraphModule, example_inputs: Sequence[Any]) -> Runnable:
         cold = [graph] if DECODE_STEP.get() and not self.before_a_compiler else []

@@ -19,6 +19,7 @@ from ceiling_scout.hardware.precision import float32_as
 from ceiling_scout.utils.runtime import find_instances, patch_attr
 
 MIN_LARGE_VALUES = 2**20
+MIN_STREAMED_BYTES = 2**31  # of weights, from which inference makes no wide copy of them all
 _NARROWER = {
     torch.float32: (torch.float16, torch.bfloat16),
     torch.float64: (torch.float16, torch.bfloat16, torch.float32),
@@ -164,7 +165,9 @@ def widened(model: torch.nn.Module, dtype: torch.dtype, in_little_memory: bool, 
     mode = _Widening(dtype, next(narrow, torch.float32))
 
     with ExitStack() as stack:
-        left_narrow = _large_untrained_weights(model, trains) if in_little_memory else set()
+        left_narrow = _large_untrained_weights(model, trains)
+        if not in_little_memory and (trains or sum(each.nbytes for each in left_narrow) < MIN_STREAMED_BYTES):
+            left_narrow = set()
         stack.enter_context(_wide_weights(model, dtype, left_narrow))
         if in_little_memory:
             stack.enter_context(_activations_on_the_host(mode))

@@ -155,3 +155,14 @@ def normalized(x: Tensor, norm: Norm) -> Tensor:
         num_warps=max(1, min(16, next_power_of_two(width) // 512)), **pdl_options(supports_pdl(x.device)),
     )  # fmt: skip
     return y
+
+
+def add_or_gate(a: Tensor, b: Tensor, activation: str) -> Tensor:
+    """`activation(a) * b`, or with none `a + b`, for dense tensors alike."""
+    from ceiling_scout.kernels.ops.gemv import layers_kernel
+
+    y, count = torch.empty_like(a), a.numel()
+    layers_kernel.add_or_gate[(-(-count // 256),)](
+        a, b, y, count, activation, 256, **pdl_options(supports_pdl(a.device))
+    )
+    return y

@@ -75,3 +75,13 @@ def normalize_rows(X, NormWeight, NormBias, Y, eps, K: tl.constexpr, NORM: tl.co
     bias = 0.0 if NormBias is None else tl.load(NormBias + k, k < K, 0).to(tl.float32)
     mean, rstd = row_statistics(X + start, eps, K, NORM)
     tl.store(Y + start + k, (x - mean) * rstd * weight + bias, k < K)
+
+
+@triton.jit(do_not_specialize=["count"])
+def add_or_gate(A, B, Y, count, ACTIVATION: tl.constexpr, BLOCK: tl.constexpr, USE_PDL: tl.constexpr):
+    index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    pdl_launch_dependents(USE_PDL)
+    pdl_wait(USE_PDL)
+    a, b = tl.load(A + index, index < count, 0).to(tl.float32), tl.load(B + index, index < count, 0).to(tl.float32)
+    y = a + b if ACTIVATION == "" else activate(a, ACTIVATION, Y.dtype.element_ty == tl.float32) * b
+    tl.store(Y + index, y, index < count)

@@ -128,3 +128,18 @@ _quantized_op = define_op(
     _launch,
     _allocate,
 )
+
+
+def _launch_norm(x: Tensor, kind: str, weight: Tensor | None, bias: Tensor | None, eps: float) -> Tensor:
+    return launch.normalized(x.view(-1, x.shape[-1]), Norm(kind, weight, bias, eps)).view(x.shape)
+
+
+def _like_first(x: Tensor, *_: object) -> Tensor:
+    return torch.empty_like(x)
+
+
+# Dependent launches, for dense tensors between these layers.
+add_or_gate = define_op("add_or_gate(Tensor a, Tensor b, str activation) -> Tensor", launch.add_or_gate, _like_first)
+decode_norm = define_op(
+    "decode_norm(Tensor x, str kind, Tensor? weight, Tensor? bias, float eps) -> Tensor", _launch_norm, _like_first
+)
