@@ -258,48 +258,61 @@ def lora_sft_checkpointed():
     return job
 
 
-def _chat(config, batch):
+def _causal_lm(config):
     """Built in 16 bits from the start, as `from_pretrained` does it: float32 would need twice the memory."""
     with torch.device(DEVICE):
-        model = T.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        return T.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
 
+
+def _chat(model, batch):
     def draw(multiple=1):
-        return _texts(config.vocab_size, batch, 200, 1024, "left", multiple)
+        return _texts(model.config.vocab_size, batch, 200, 1024, "left", multiple)
 
     return _generating(model, draw, 64, do_sample=False, pad_token_id=0)
 
 
-def _llama_8b():
+@torch.no_grad()
+def llama_8b():
+    """With unit embeddings, and each branch's last layer scaled by the depth as in GPT-2.
+
+    As transformers starts it, the model is chaotic where trained ones are not: even FP8 would change its logits by 30%.
+    """
     sizes = {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32, "num_key_value_heads": 8}
-    return T.LlamaConfig(num_hidden_layers=32, vocab_size=128256, max_position_embeddings=8192, **sizes)
+    model = _causal_lm(T.LlamaConfig(num_hidden_layers=32, vocab_size=128256, max_position_embeddings=8192, **sizes))
+    model.model.embed_tokens.weight.normal_()
+    for layer in model.model.layers:
+        for last in (layer.self_attn.o_proj, layer.mlp.down_proj):
+            last.weight /= (2 * len(model.model.layers)) ** 0.5
+    return model
 
 
-def chat_8b_1():
-    return _chat(_llama_8b(), 1)
+def chat_8b_1(model=None):
+    return _chat(model or llama_8b(), 1)
 
 
-def chat_8b_8():
-    return _chat(_llama_8b(), 8)
+def chat_8b_8(model=None):
+    return _chat(model or llama_8b(), 8)
 
 
-def chat_8b_64():
-    return _chat(_llama_8b(), 64)
+def chat_8b_64(model=None):
+    return _chat(model or llama_8b(), 64)
 
 
 def chat_moe():
     """Six layers of Qwen3-30B-A3B, with a small vocabulary so that the head stays a small part of the work."""
     sizes = {"hidden_size": 2048, "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128}
     experts = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True}
-    return _chat(T.Qwen3MoeConfig(num_hidden_layers=6, vocab_size=16384, **sizes, **experts), 1)
+    return _chat(_causal_lm(T.Qwen3MoeConfig(num_hidden_layers=6, vocab_size=16384, **sizes, **experts)), 1)
 
 
 def chat_hybrid():
     """Qwen3.5-2B: three gated delta layers to each of attention. No extra kernel package is installed."""
     sizes = {"hidden_size": 2048, "intermediate_size": 6144, "num_attention_heads": 8, "num_key_value_heads": 2}
     config = T.Qwen3_5TextConfig(num_hidden_layers=24, linear_num_value_heads=16, tie_word_embeddings=True, **sizes)
-    return _chat(config, 8)
+    return _chat(_causal_lm(config), 8)
 
 
 TRAINING = (lora_sft, lora_sft_checkpointed, full_sft, classifier_finetune, vit_finetune, moe_train)
+ON_ONE_MODEL = (chat_8b_1, chat_8b_8, chat_8b_64)  # each can be given another's
 GENERATING = (chat_one, chat_batch, transcribe, chat_8b_1, chat_8b_8, chat_8b_64, chat_moe, chat_hybrid)
 INFERENCE = (embed, embed_sorted, denoise_unet, denoise_dit, hybrid_prefill, *GENERATING)

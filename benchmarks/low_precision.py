@@ -9,7 +9,6 @@ from functools import partial
 
 import jobs
 import torch
-import transformers as T
 import workloads
 from harness import save, saved_rows
 from sharing import time_steps
@@ -19,22 +18,19 @@ from ceiling_scout.optimizer.tracer import Tracer
 from ceiling_scout.utils.runtime import patch_attr
 
 SIXTEEN_BITS = [
-    "no-needless-mask", "matrix-vector", "fused-norm", "merged-projections", "gated-act", "rotary", "decode-attention",
+    "no-needless-mask", "matrix-vector", "fused-norm", "gated-act", "rotary", "decode-attention",
     "unpad", "cuda-graph", "static-cache",
 ]  # fmt: skip
 VARIANTS = {"bf16": [], "fp8": ["fp8"], "int4": ["int4"]}
 
 
-def llama_8b_generate():
-    with torch.device("cuda"):
-        model = T.AutoModelForCausalLM.from_config(jobs._llama_8b(), dtype=torch.bfloat16).eval()
-        prompt = torch.randint(1, model.config.vocab_size, (1, 128))
-    return model, lambda: model.generate(
-        prompt, max_new_tokens=128, min_new_tokens=128, do_sample=False, pad_token_id=0
-    )
+def chat_8b_1():
+    job = jobs.chat_8b_1()
+    batch = jobs._padded(job.model.config.vocab_size, torch.tensor([200]), 200, "left", 1)
+    return job.model, partial(job.run, batch)
 
 
-CASES = {each.__name__: each for each in (workloads.llama_generate, workloads.llama_prefill, llama_8b_generate)}
+CASES = {each.__name__: each for each in (workloads.llama_generate, workloads.llama_prefill, chat_8b_1)}
 
 
 def run(model, forward, step):

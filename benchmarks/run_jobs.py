@@ -2,6 +2,7 @@
 
 python benchmarks/run_jobs.py embed ours                           # alone in its process, so that it starts cold
 python benchmarks/run_jobs.py chat_8b_1 ours --allow int4
+python benchmarks/run_jobs.py chat_8b_1 chat_8b_8 chat_8b_64 ours  # the first one's plan serves them all
 python benchmarks/run_jobs.py embed embed_sorted eager expert      # rivals are timed warm, so they may share one
 """
 
@@ -42,6 +43,7 @@ RIVALS = ("eager", "torch.compile", "expert", *REWRITTEN, "Liger")
 TIMED_BATCHES = 20
 UNCAPTURED_CALLS = 3  # of `generate` with no CUDA graph: the host takes seconds for each, whatever the prompt
 ROUNDED_TO = 64  # the expert's lengths
+searched = {}  # the job that `ours` has searched on in this process, with its model and plan
 
 
 def drawn(job, seed, count, multiple=1):
@@ -74,8 +76,11 @@ def peak_of(job, batches):
 
 
 def ours(case, options):
-    job = JOBS[case]()
-    plan = cs.optimize(job.model, job.run, job.optimizer, options.allow, batches=drawn(job, 1, 6))
+    job = JOBS[case](searched["model"]) if searched else JOBS[case]()
+    if not searched:
+        plan = cs.optimize(job.model, job.run, job.optimizer, options.allow, batches=drawn(job, 1, 6))
+        searched.update(case=case, model=job.model, plan=plan)
+    plan = searched["plan"]
     steps_s = []
     first_batches = options.first_steps or (20 if case in GENERATING else 200)
     torch.manual_seed(2)
@@ -93,6 +98,7 @@ def ours(case, options):
         "measured": now(),
         "peak_bytes": peak_of(job, batches),
         "search_s": round(plan.search_s),
+        "searched_on": searched["case"],
         "worst_stall_s": round(max(steps_s) - statistics.median(steps_s), 2),
         "first_steps_s": round(sum(steps_s), 2),
         "first_steps": len(steps_s),
@@ -204,8 +210,9 @@ def main():
     runs = [
         (case, name) for name in ("ours", *RIVALS) if name in options.names for case in options.names if case in JOBS
     ]
-    if not runs or ("ours" in options.names and len(runs) > 1):
-        parser.error("name one job and ours, or any jobs and any rivals")
+    share_a_plan = all(name == "ours" and JOBS[case] in jobs.ON_ONE_MODEL for case, name in runs)
+    if not runs or ("ours" in options.names and len(runs) > 1 and not share_a_plan):
+        parser.error("name ours and the jobs of one model, or any jobs and any rivals")
     if any(name in REWRITTEN and not flattened.has_rewrite(case, "Liger" in name) for case, name in runs):
         parser.error(f"only {', '.join(flattened.FORWARDS)} are flattened, and only the last two with Liger")
     failed = False
@@ -219,7 +226,8 @@ def main():
         except Exception:  # a failure loses no other
             traceback.print_exc()
             failed = True
-        free()
+        if not searched:
+            free()
     sys.exit(failed)
 
 

@@ -6,12 +6,18 @@ import triton.language as tl
 
 from ceiling_scout import kernels
 from ceiling_scout.kernels.ops.adam.op import adam_update
+from ceiling_scout.kernels.ops.checksum.op import Checksums
 from ceiling_scout.kernels.ops.decode_attention.op import store_and_attend
 from ceiling_scout.kernels.ops.decode_prologue.op import decode_mask, rotary_tables
-from ceiling_scout.kernels.ops.gemv.op import add_or_gate, fused_gemv
+from ceiling_scout.kernels.ops.gemv.op import QUANTIZED_LINEARS, add_or_gate, fused_gemv
+from ceiling_scout.kernels.ops.group_norm.op import group_norm
 from ceiling_scout.kernels.ops.linear_cross_entropy import op as linear_cross_entropy_op
+from ceiling_scout.kernels.ops.lora.launch import Dropout
+from ceiling_scout.kernels.ops.lora.op import adapted_mlp
+from ceiling_scout.kernels.ops.norm_rotary.op import norm_rotary
 from ceiling_scout.kernels.ops.sampling import op as sampling_op
-from ceiling_scout.kernels.ops.top_k_router.op import top_k_router as route_tokens
+from ceiling_scout.kernels.ops.top_k_router.op import top_k_router
+from ceiling_scout.kernels.ops.varlen_attention.op import varlen_attention
 from ceiling_scout.kernels.quant.autograd import dense
 from ceiling_scout.kernels.runtime import small
 from ceiling_scout.utils.runtime import patch_attr
@@ -78,6 +84,36 @@ def scans(key_dim, value_dim):
         kernels.gated_delta_rule(*(each[:, -1:] for each in (q, k, v, -gate, gate)), state, in_place=True)
 
 
+def mamba2_scan(state_dim, head_dim):
+    x, dt, B, C = leaf(2, 101, 4, head_dim), leaf(2, 101, 4), leaf(2, 101, 2, state_dim), leaf(2, 101, 2, state_dim)
+    backward(*kernels.mamba2_scan(x, dt, -leaf(4).abs(), B, C, leaf(4), leaf(4), dt_softplus=True))
+
+
+def varlen(size, window):
+    q, k, v = (leaf(203, heads, size) for heads in (4, 2, 2))
+    backward(varlen_attention(q, k, v, torch.tensor([0, 1, 70, 203]).int().to(DEVICE), 133, window=window, dropout=0.1))
+
+
+def normed_rotary(size):
+    heads, tables = (leaf(2, 37, count, size) for count in (5, 3)), (random(1, 37, size) for _ in range(2))
+    backward(*norm_rotary(*heads, leaf(size), leaf(size), *tables, 1e-6, torch.bfloat16))
+
+
+def image_norm(channels):
+    group_norm(random(2, channels, 7, 9), 4, random(channels), random(channels), activation="silu")
+
+
+def lora(tokens, width, inner):
+    shapes, dropout = [(inner, width), (inner, width), (width, inner)], Dropout(torch.tensor([1]).to(DEVICE), 0, 0.1)
+    adapters = [leaf(8, inputs) for _, inputs in shapes], [leaf(outputs, 8) for outputs, _ in shapes]
+    weights = [random(*shape) for shape in shapes]
+    backward(adapted_mlp(leaf(tokens, width), weights, [None] * 3, *adapters, [2.0] * 3, dropout, "silu"))
+
+
+def checksums(*lengths):
+    Checksums()([random(length) for length in lengths])
+
+
 def causal_conv(channels):
     x, weight = leaf(2, 37, channels).mT, leaf(channels, 4)
     backward(kernels.causal_conv(x, weight, leaf(channels), silu=True))
@@ -134,7 +170,7 @@ def between_layers(rows, width):
     add_or_gate(x, random(rows, width), "silu")
     decode_mask(torch.ones(rows, width, dtype=torch.int64).to(DEVICE), position, 7)
     rotary_tables(position, random(18, dtype=torch.float32), 36, 1.0, x.dtype)
-    route_tokens(random(rows, 37), 3, True, True, x.dtype)
+    top_k_router(random(rows, 37), 3, True, True, x.dtype)
 
 
 def sampling(rows, vocab, samples):
@@ -213,21 +249,37 @@ GROUPS = {
     ],
     "irregular": [
         *(("weight_gradient", gather_scatter, *each) for each in (("sum", 128), ("mean", 37), ("max", 300))),
-        ("down_gemv", experts, 1, 203, 101),
-        ("sum_dots", experts, 37, 203, 101),
-        ("sm90.grouped_gemm", experts, 301, 1152, 320),
-        ("scan_gradients", scans, 40, 72),
-        ("causal_conv_backward", causal_conv, 301),
         ("soft_dtw_gradient", soft_dtw, 71, 45),
     ],
     "attention": [
         *(("adam_update", adam, dtype) for dtype in (torch.bfloat16, torch.float32)),
+        *(("sm90.attention_backward", attention, size, causal) for size in (64, 128) for causal in (False, True)),
+    ],
+    "hybrids": [
+        ("down_gemv", experts, 1, 203, 101),
+        ("sum_dots", experts, 37, 203, 101),
+        ("sm90.grouped_gemm", experts, 301, 1152, 320),
+        *(("scan_gradients", scans, *sizes) for sizes in ((40, 72), (136, 24))),
+        ("scan_gradients", mamba2_scan, 40, 72),
+        ("causal_conv_backward", causal_conv, 301),
+    ],
+    "decoding": [
         *(("gemv", gemv, *each) for each in ((1, 1001, False), (2, 777, True))),
         *(("skinny_gemm", gemv, *each) for each in ((3, 776, True), (37, 2056, False))),
+        *(("gemv", quantized_gemv, name, 1, 1096, gated) for name in QUANTIZED_LINEARS for gated in (False, True)),
+        *(("skinny_gemm", quantized_gemv, name, 5, 1096, True) for name in QUANTIZED_LINEARS),
         ("short_attention", decode_attention, 37, 80),
         ("join_splits", decode_attention, 301, 128),
         ("decode_attention", decode_attention, 4099, 128),
-        *(("sm90.attention_backward", attention, size, causal) for size in (64, 128) for causal in (False, True)),
+        ("top_k_router", between_layers, 3, 301),
+        *(("advance", sampling, 3, 5003, samples) for samples in (False, True)),
+    ],
+    "packed": [
+        *(("varlen_attention", varlen, *each) for each in ((64, (None, None)), (128, (31, 0)))),
+        ("norm_rotary", normed_rotary, 64),
+        ("group_norm", image_norm, 72),
+        ("lora", lora, 203, 72, 136),
+        ("checksum", checksums, 6, 1002, 270002),
     ],
     "products": [
         ("bsr_gemm", bsr_matmul, 32, 37),

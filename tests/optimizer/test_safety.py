@@ -210,3 +210,14 @@ def test_a_reference_that_runs_out_of_memory_is_made_with_activations_on_the_hos
     with preserved(model, None) as snapshot:
         errors = [checker.AccuracyChecker(model, each, snapshot).eager_error for each in (step, step_on_a_small_gpu)]
     assert 0 < errors[1] == pytest.approx(errors[0], rel=0.1)
+
+
+def test_large_weights_are_written_back_only_if_they_have_changed(monkeypatch):
+    monkeypatch.setattr("ceiling_scout.optimizer.verify.snapshot.MIN_SUMMED_BYTES", 0)
+    monkeypatch.setattr("ceiling_scout.optimizer.verify.snapshot.SUMMED_ON", ("cpu", "cuda"))
+    model = torch.nn.Linear(8, 8)
+    bias = model.bias.detach().clone()
+    with preserved(model, None):
+        version = model.weight._version
+        model.bias.data[3] += 1
+    assert torch.equal(model.bias, bias) and model.weight._version == version

@@ -39,7 +39,7 @@ PROOF_PASSES = 12  # over the batches at eager's speed, about what the final pro
 FREE_GROWTH = 1.1  # of peak memory, over eager's
 LEAVE_THE_MATH_TO_TORCH = ("no-cudnn-attention", "channels-last", "torch-compile", "cuda-graph")
 # Where the step generates text, which takes eager seconds:
-GENERATION_S = 90  # for the search, or half of the budget if that is more
+GENERATION_S = 60  # for improving on the first plan that works, or a third of the budget if that is more
 EAGER_PASS_S = 3  # eager runs on as many batches as fit, and on one at least
 FOR_ANY_PROMPT = ("static-cache", "unpad", "cuda-graph")  # what they gain on new prompts, a few old ones do not show
 
@@ -68,8 +68,6 @@ class Search:
 
     def __post_init__(self) -> None:
         self.eager_trials = self.trials  # those in which eager runs
-        if self.trials.stream.short_steps:
-            self.budget_s = max(min(self.budget_s, GENERATION_S), self.budget_s / 2)
         self.model, self.deadline_s = self.trials.model, self.started_s + self.budget_s
         self.options = {"cuda-graph": {"buckets_only": True}} if self.trials.stream.is_uneven else {}
         self.options |= {"unpad": {"zeros": True}} if "padding" in self.allowed else {}
@@ -104,6 +102,9 @@ class Search:
         try:
             self.progress.begin("Checking which remedies keep the results")
             self._admit([remedy.name for remedy in usable if not remedy.compiles and remedy.name not in later])
+            if short_steps:
+                self.budget_s = max(min(self.budget_s, GENERATION_S), self.budget_s / 3)
+                self.deadline_s = self.started_s + self.budget_s
             self.progress.begin("Timing each remedy")
             not_worth_it = self._weigh_compiling()
             self._prune(spare_s=self._spare_s() + (0 if not_worth_it else self._cost_s[True]))

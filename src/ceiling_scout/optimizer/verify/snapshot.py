@@ -15,10 +15,15 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ceiling_scout.compat.torch import tree_map
+from ceiling_scout.kernels.ops.checksum.op import Checksums
+from ceiling_scout.kernels.runtime.device import can_launch
 from ceiling_scout.optimizer.verify.hooks import Collected, hooks_on
 from ceiling_scout.optimizer.verify.side_effects import Attributes, Writes, holders_of_tensors
 from ceiling_scout.optimizer.verify.signals import HeldSignals
 from ceiling_scout.utils.runtime import find_instances
+
+MIN_SUMMED_BYTES = 2**23
+SUMMED_ON = ("cuda",)
 
 
 class SavedTensor:
@@ -28,12 +33,30 @@ class SavedTensor:
         self._tensor, self._memory = tensor, tensor.detach()
         self._values = tensor.detach().to("cpu", copy=True)
 
-    def restore(self) -> Tensor:
+    def restore(self, are_values_intact: bool = False) -> Tensor:
         with torch.inference_mode(self._memory.is_inference()), torch.no_grad():
-            if self._memory.is_sparse or 0 not in self._memory.stride() or self._memory.is_contiguous():
+            is_writable = self._memory.is_sparse or 0 not in self._memory.stride() or self._memory.is_contiguous()
+            if is_writable and not are_values_intact:
                 self._memory.copy_(self._values)  # a broadcast view cannot be written to, by us or by the step
             self._tensor.data = self._memory
         return self._tensor
+
+
+class _LargeWeights:
+    """A checksum on the GPU reads them hundreds of times as fast as the host could write them back."""
+
+    def __init__(self, tensors: list[SavedTensor]) -> None:
+        plain = (each for each in tensors if type(each._memory) is Tensor and each._memory.layout == torch.strided)
+        large = [each for each in plain if each._memory.nbytes >= MIN_SUMMED_BYTES and each._memory.is_contiguous()]
+        self._saved = [each for each in large if each._memory.device.type in SUMMED_ON and can_launch(each._memory)]
+        self._checksums = Checksums()
+        self._first = self._sums()
+
+    def intact(self) -> set[SavedTensor]:
+        return {each for each, then, now in zip(self._saved, self._first, self._sums(), strict=True) if then == now}
+
+    def _sums(self) -> list[int]:
+        return self._checksums([each._memory for each in self._saved]).tolist() if self._saved else []
 
 
 class RandomState:
@@ -67,6 +90,7 @@ class Snapshot:
         scalers = find_instances(torch.amp.GradScaler)
         self._companions: list[tuple[Any, dict[str, Any]]] = [(scaler, _attributes(scaler)) for scaler in scalers]
         self.add_module(model)
+        self._large = _LargeWeights(self._tensors)
 
     def add_module(self, root: torch.nn.Module) -> None:
         for module in (module for module in root.modules() if module not in self._modules):
@@ -133,8 +157,9 @@ class Snapshot:
             collected.restore()
         for attributes in (*(self._modules | self._warm).values(), *self._arguments.values()):
             attributes.restore()
+        intact = self._large.intact()
         for saved in self._tensors:
-            saved.restore()
+            saved.restore(saved in intact)
         for parameter, grad in self._grads.items():
             parameter.grad = grad.restore() if grad else None
         self._writes.restore()  # last, since the step may have written to a module before calling it
