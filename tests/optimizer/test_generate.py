@@ -15,6 +15,7 @@ import transformers as T
 from imitated_graphs import imitate_graphs
 from rewriting import without_code_generation
 from small_models import DEVICE, VOCABULARY, decoder, padding_mask, randomized, remedied, tokens
+from test_hybrids import hybrid
 
 from ceiling_scout.optimizer import plan
 from ceiling_scout.optimizer.hf import (
@@ -23,6 +24,7 @@ from ceiling_scout.optimizer.hf import (
     dependent_launches,
     early_reads,
     generate,
+    live_rows,
     other_batches,
     static_cache,
 )
@@ -732,3 +734,28 @@ def test_sums_and_norms_beside_experts_are_dependent_launches():
     assert {"ceiling_scout::add_or_gate", "ceiling_scout::decode_norm"} <= {event.name for event in profile.events()}
     gate, up = torch.randn(2, 3, 301, device=DEVICE)
     torch.testing.assert_close(dependent_launches.dependent_gate(gate, up, "silu"), gate * gate.sigmoid() * up)
+
+
+@pytest.mark.parametrize("build", [None, t5, lambda: hybrid("qwen3_5")], ids=["decoder", "t5", "hybrid"])
+def test_rows_that_have_ended_leave_the_batch(build, monkeypatch):
+    monkeypatch.setattr(live_rows, "MIN_ROWS", 2)
+    monkeypatch.setattr(live_rows, "PATIENCE", 1)
+    model, eager, _ = pair(build and build())
+    prompt, mask = tokens(7, 5) % 64, padding_mask(7, 5).flip(1)
+    for options in ({}, {"do_sample": True, "top_k": 0, "temperature": 3.0, "repetition_penalty": 1.3}) * 2:
+        options = options | {"attention_mask": mask, "max_new_tokens": 20, "pad_token_id": 0}
+        stops = T.StoppingCriteriaList([Stop(torch.tensor([9, 99, 9, 9, 12, 9, 99], device=DEVICE))])
+        assert_same_tokens(model, eager, prompt, eos_token_id=1, min_new_tokens=20, stopping_criteria=stops, **options)
+        assert [step.buffers.rows for step in planned(model).steps.values() if step.replay][-1] == 2
+
+
+class Stop(T.StoppingCriteria):
+    """At a length for each row. It passes for one of transformers' own."""
+
+    __module__ = "transformers.generation"
+
+    def __init__(self, lengths):
+        self.lengths = lengths
+
+    def __call__(self, ids, scores):
+        return ids.shape[1] >= self.lengths

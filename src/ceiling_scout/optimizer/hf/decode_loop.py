@@ -25,6 +25,7 @@ from ceiling_scout.compat.transformers import (
 from ceiling_scout.kernels.runtime.device import can_launch
 from ceiling_scout.optimizer.hf.decode_step import CACHE, ENCODER_OUTPUTS, input_names
 from ceiling_scout.optimizer.hf.decoder import Decoder
+from ceiling_scout.optimizer.hf.live_rows import LiveRows
 from ceiling_scout.optimizer.hf.sampling import Sampler, split_processors
 
 _STEPS_OF_THE_LOOP = ("prepare_inputs_for_generation", KWARGS_UPDATE)
@@ -61,7 +62,7 @@ def decode(
     sampler = decoder.sampler_for(rules, logits)
     sampler.begin(rules, input_ids, start)
     text = _Text(input_ids, sampler, stopping_criteria, streamer, rules.steps_with_no_end())
-    next_inputs, is_chained = _NextInputs(model, model_kwargs), False
+    next_inputs, live, is_chained = _NextInputs(model, model_kwargs), LiveRows(len(input_ids)), False
     while True:
         if is_chained:
             sampler.draw()
@@ -76,8 +77,13 @@ def decode(
         is_last = text.steps == steps or decoder.has_hooks()
         if is_last and (all_ended() or text.steps == steps):
             break
+        if is_chained and decoder.may_drop_rows() and (places := live.shrink(text.padded_rows, steps - text.steps)):
+            kept, is_chained = torch.tensor(places, device=input_ids.device), False
+            decoder.keep_rows(kept)
+            next_inputs.keep_rows(kept)
+            sampler.keep_rows(live.rows)
         if not (is_chained := is_chained and decoder.step_again()):
-            outputs = model(**next_inputs(outputs, text.ids()), return_dict=True)
+            outputs = model(**next_inputs(outputs, sampler.of_kept_rows(text.ids())), return_dict=True)
             logits = outputs.logits[:, -1].to(input_ids.device)
             is_chained = not processors and next_inputs.are_plain and decoder.begin_chain()
         if not is_last and all_ended():
@@ -93,6 +99,7 @@ class _Text:
     def __init__(self, prompt: Tensor, sampler: Sampler, criteria: Any, streamer: Any, steps_with_no_end: int) -> None:
         self._ids, self._sampler, self._streamer, self._pads = prompt, sampler, streamer, _pads(criteria)
         self._steps_with_no_end, self.steps, self._steps_in_ids = steps_with_no_end, 0, 0
+        self.padded_rows: list[int] = []  # for each row, whether it was last seen to have ended for good
         ours = (generation.MaxLengthCriteria, generation.EosTokenCriteria)
         self._criteria = [each for each in criteria if type(each) not in ours]
         # Without an end token, transformers goes on with a row that a criterion has stopped.
@@ -118,7 +125,9 @@ class _Text:
         def all_ended() -> bool:
             if tokens:
                 self._streamer.put(tokens().clone())
-            return ended is not None and all(ended().tolist())
+            flags = [] if ended is None else ended().tolist()
+            self.padded_rows = flags if self._pads else []
+            return bool(flags) and all(flags)
 
         return all_ended
 
@@ -144,6 +153,14 @@ class _NextInputs:
         self._inputs = model.prepare_inputs_for_generation(input_ids, next_sequence_length=1, **self._model_kwargs)
         self._length, self.are_plain = input_ids.shape[1], CACHE in outputs and self._is_plain(input_ids.device)
         return self._inputs
+
+    def keep_rows(self, rows: Tensor) -> None:
+        """Once they `are_plain`. Positions may be one row for all."""
+        for name, value in self._inputs.items():
+            if name == ENCODER_OUTPUTS and value is not None:
+                self._inputs[name] = type(value)(last_hidden_state=value[0][rows])
+            elif isinstance(value, Tensor) and value.shape[-2] > 1:
+                self._inputs[name] = value.index_select(-2, rows)
 
     def _is_plain(self, device: torch.device) -> bool:
         methods = {name: getattr(getattr(self._model, name), "__func__", None) for name in _STEPS_OF_THE_LOOP}

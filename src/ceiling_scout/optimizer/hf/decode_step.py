@@ -218,7 +218,7 @@ class DecodeStep:
     def _sample(self, replay: InferenceReplay, sampler: Sampler) -> tuple[()]:
         sampler.choose(tensors_in(replay.outputs)[0][:, -1])
         ids, positions = self._columns[self._names.ids], self._columns.get(self._names.positions)
-        advance(sampler.state, self._slots, ids, positions, self._mask, self.buffers.position)
+        advance(sampler.state_of_kept_rows(), self._slots, ids, positions, self._mask, self.buffers.position)
         return ()
 
     def hides_padding(self, forward: AnyBatch, inputs: dict[str, Any], length: int) -> bool:

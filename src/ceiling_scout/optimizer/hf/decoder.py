@@ -43,6 +43,7 @@ class _Call:
     keeps_cache: bool  # somebody reads it after the loop
     thread: int
     step: DecodeStep | None = None
+    widest: DecodeStep | None = None  # the last before rows were dropped
     layout: Hashable = None
     is_given_up: bool = False
     checked: set[object] = field(default_factory=set)  # for the prompt, and so good for the first step
@@ -82,7 +83,7 @@ class Decoder:
             yield True
         finally:
             try:
-                self._call, used = None, call.step
+                self._call, used = None, call.widest or call.step
                 self._leave_step(call, keeps_cache)
                 if used and self._arena.is_idle_after(used.buffers.tensors):
                     self.release()
@@ -171,6 +172,18 @@ class Decoder:
         call.length, self.steps_taken = call.length + 1, self.steps_taken + 1
         return True
 
+    def may_drop_rows(self) -> bool:
+        """Not if code of the user's could add a hook, which would then see fewer rows than in eager mode."""
+        return self._call is not None and not self._call.runs_foreign_code
+
+    def keep_rows(self, rows: Tensor) -> None:
+        """Ends the chain. The next call of the model moves these rows to smaller buffers."""
+        call = self._call
+        assert call and call.step
+        call.widest = call.widest or call.step
+        call.step.buffers.show(call.cache, call.length)
+        call.cache.reorder_cache(rows)
+
     def release(self) -> None:
         self.steps, self._samplers, self._arena, self._captures = {}, {}, Arena(), (Captures(), Captures())
 
@@ -186,7 +199,7 @@ class Decoder:
 
     def _make_room(self, call: _Call, what: str) -> None:
         """The rest of this call runs as in eager mode, with all the memory that it would have there."""
-        call.is_given_up = True
+        call.is_given_up, call.widest = True, None
         self._leave_step(call, False)
         (plan_of(self.model) or self).release()
         self._step_aside(f"{what} does not fit in memory")

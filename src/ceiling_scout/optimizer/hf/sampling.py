@@ -90,6 +90,8 @@ class Sampler:
             self.state = op.new_state(
                 rows, logits.shape[-1], logits.device, samples=rules.samples, penalizes=rules.penalty != 1
             )
+            self._kept, self._places = (self.state.tokens.new_zeros(rows) for _ in range(2))
+        self._kept_count = 0  # of the rows that the model runs on, unless it runs on all
         self._rules: Rules | None = None
         self._noise: Tensor | None = None
 
@@ -98,7 +100,7 @@ class Sampler:
         return rows, logits.shape[-1], logits.device, rules.samples, rules.penalty != 1, rules.top_k
 
     def begin(self, rules: Rules, input_ids: Tensor, penalty_start: Tensor | int) -> None:
-        state, batch = self.state, len(input_ids)
+        state, batch, self._kept_count = self.state, len(input_ids), 0
         if rules != self._rules:
             self._rules = None
             self._load(rules)
@@ -121,8 +123,22 @@ class Sampler:
         if self._noise is not None:
             self._noise.exponential_()
 
+    def keep_rows(self, rows: list[int]) -> None:
+        """From now on there are logits for these alone. The others have ended, and keep their share of the noise."""
+        self._kept_count = len(rows)
+        kept = self._kept[: len(rows)].copy_(torch.tensor(rows, device="cpu"))
+        self._places.zero_()[kept] = torch.arange(len(rows), device=kept.device)
+
+    def of_kept_rows(self, tensor: Tensor, dim: int = 0) -> Tensor:
+        return tensor.index_select(dim, self._kept[: self._kept_count]) if self._kept_count else tensor
+
+    def state_of_kept_rows(self) -> op.State:
+        """As far as `advance` reads it."""
+        state, kept = self.state, self.of_kept_rows
+        return state._replace(tokens=kept(state.tokens, 1), steps=kept(state.steps), ended=kept(state.ended))
+
     def choose(self, logits: Tensor) -> None:
-        op.sample(logits, self.state, self._top_k)
+        op.sample(logits.index_select(0, self._places) if self._kept_count else logits, self.state, self._top_k)
         if self._noise is not None:
             assert_async(self.state.is_valid, "probability tensor contains either `inf`, `nan` or element < 0")
 
