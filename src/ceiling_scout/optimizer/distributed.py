@@ -90,6 +90,8 @@ class _ShardingWatch(Remedy):
             return
         self._has_seen = True
         self._installation.enter_context(self.model.register_forward_hook(_move_fsdp_hooks))
+        for remedy in (each for each in self._remedies if each.name == "cast-once"):
+            vars(remedy)["dispatch"] = lambda *_: None
         for remedy in (each for each in self._remedies if each.name == "cuda-graph"):
             vars(remedy)["build"] = lambda run, *_: run  # a replayed backward pass would read freed weights
             remedy.notices.say(f"The model runs without {remedy.name}: {_WEIGHTS_MOVE}.")

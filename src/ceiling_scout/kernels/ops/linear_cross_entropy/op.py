@@ -232,8 +232,8 @@ def _add_weight_gradient(
     add_weight_gradient[(min(tiles, num_sms(x.device)) if config.persistent else tiles,)](
         tma_descriptor(grad_logits, [config.block_k, config.block_m]),
         tma_descriptor(x, [config.block_k, config.block_n]),
-        grad, None if is_wide else carry, count, len(x), classes, hidden, config.block_m, config.block_n,
-        config.block_k, first, last, config.persistent, num_warps=config.num_warps, num_stages=config.num_stages,
+        grad, None if is_wide else carry, count, len(x), classes, int(first), int(last), hidden, config.block_m,
+        config.block_n, config.block_k, config.persistent, num_warps=config.num_warps, num_stages=config.num_stages,
     )  # fmt: skip
     return grad if is_wide else carry
 
