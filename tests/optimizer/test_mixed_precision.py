@@ -108,6 +108,24 @@ def test_a_backward_pass_reads_the_weights_of_its_own_call(names, are_trained, m
     assert all(remedy.summary() for remedy in forward.remedies) and not forward.notices.reasons
 
 
+@pytest.mark.parametrize("family", ["Bert", "GPT2"])
+def test_attention_hands_its_projections_one_gradient(family, monkeypatch):
+    monkeypatch.setattr(cast_once, "MIN_VALUES", 1024)
+    model = decoder(family, torch.float32, num_hidden_layers=1, is_decoder=True).eval()
+    forward, _ = remedied(model, ["unpad", "cast-once", "merged-projections", "float32-gradients"])
+    ids, mask, width = tokens(), padding_mask(), model.config.hidden_size
+    labels, results = ids.masked_fill(mask == 0, -100), []
+    for run in (forward.original, model):
+        with torch.autocast(DEVICE, torch.float16):
+            loss = run(ids, attention_mask=mask, labels=labels).loss
+        with torch.profiler.profile(record_shapes=True) as profile:
+            results.append(torch.autograd.grad(loss * 256, list(model.parameters())))
+    largest = max(each.norm() for each in results[0])  # the keys' bias has no gradient but for rounding
+    assert all((ours - each).norm() < 0.01 * each.norm() + 1e-4 * largest for each, ours in zip(*results, strict=True))
+    gemms = [each.input_shapes[0][1] for each in profile.events() if each.name == "ceiling_scout::weight_gradient"]
+    assert forward.remedies[0].summary() and (family == "GPT2" or gemms.count(3 * width) == 1)
+
+
 def test_only_the_blocks_that_changed_are_cast_again():
     tensors = [torch.randn(size, device=DEVICE) for size in (140000, 8)]
     recast = Recast(tensors, torch.float16)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ceiling_scout.kernels.common.neighbours import rejoined
 from ceiling_scout.kernels.runtime.library import needs_grad
 
 
@@ -42,12 +43,8 @@ def cast_weight(weight: Tensor, dtype: torch.dtype) -> Tensor:
 
 def cast_and_join(parts: Sequence[Tensor], dtype: torch.dtype) -> Tensor | None:
     """Along the first dimension and without autograd, if their copies lie that way already."""
-    copies = [copy for part in parts if (copy := _kept(part, dtype)) is not None and copy.is_contiguous()]
-    ends = [copy.data_ptr() + copy.nbytes for copy in copies]
-    if len(copies) < len(parts) or ends[:-1] != [copy.data_ptr() for copy in copies[1:]]:
-        return None
-    shape = sum(map(len, copies)), *copies[0].shape[1:]
-    return copies[0].as_strided((sum(map(Tensor.numel, copies)),), (1,)).view(shape)
+    copies = [copy for part in parts if (copy := _kept(part, dtype)) is not None]
+    return rejoined(copies, 0) if len(copies) == len(parts) else None
 
 
 def _kept(weight: Tensor, dtype: torch.dtype) -> Tensor | None:

@@ -19,7 +19,8 @@ def define_op(schema: str, launch: Callable[..., Any], allocate: Callable[..., A
 
     `torch.library.custom_op` would cost three times the host time per call.
     """
-    name = _LIBRARY.define(schema)
+    _LIBRARY.define(schema)
+    name = schema.partition("(")[0]
 
     def launch_on_its_device(first: torch.Tensor, *rest: Any) -> Any:
         if not first.is_cuda or first.get_device() == private.current_cuda_device():
@@ -29,7 +30,8 @@ def define_op(schema: str, launch: Callable[..., Any], allocate: Callable[..., A
 
     _LIBRARY.impl(name, launch_on_its_device, "CompositeExplicitAutograd")
     torch.library.register_fake(f"ceiling_scout::{name}", allocate, lib=_LIBRARY)
-    op = getattr(torch.ops.ceiling_scout, name).default
+    packet, _, overload = name.partition(".")
+    op = getattr(getattr(torch.ops.ceiling_scout, packet), overload or "default")
     _launches[op] = launch_on_its_device
     return op
 

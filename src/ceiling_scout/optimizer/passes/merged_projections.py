@@ -5,7 +5,7 @@ Their weights are concatenated on each call, and never moved: every alias of one
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from ceiling_scout.compat.torch import is_fake
 from ceiling_scout.kernels.common.column_sums import bias_gradient
 from ceiling_scout.kernels.common.kept_casts import cast_and_join, cast_weight
 from ceiling_scout.kernels.common.linear_operands import weight_gradient
+from ceiling_scout.kernels.common.neighbours import rejoined
 from ceiling_scout.kernels.runtime.library import needs_grad
 from ceiling_scout.optimizer.fx import nodes as fx
 from ceiling_scout.optimizer.fx.effects import can_keep_for_backward
@@ -71,23 +72,38 @@ class _MergedLinear(torch.autograd.Function):
         return tuple(_split_linear(x, weight, weights, biases))
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        """Joining the gradients would cost more than one GEMM saves. But each GEMM adds to the last one's result."""
+    def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
+        """Copying the gradients together would cost more than one GEMM saves. But attention writes them so."""
         (x, *weights), (_, x_wanted, *wanted) = ctx.saved_tensors, ctx.needs_input_grad
-        grad_x = None
-        of_parameters: list[Tensor | None] = [None] * len(wanted)
-        for index, (grad, weight) in enumerate(zip(grads, weights, strict=True)):
-            if grad is None:
-                continue
-            rows, shape = grad.reshape(-1, grad.shape[-1]), (*grad.shape[:-1], weight.shape[1])
-            with torch.autocast(grad.device.type, enabled=False):
-                if x_wanted:
-                    grad_x = rows @ weight if grad_x is None else grad_x.addmm_(rows, weight)
-                if wanted[index]:
-                    of_parameters[index] = weight_gradient(rows, x, ctx.dtypes[index])
-            if len(wanted) > len(weights) and wanted[len(weights) + index]:
-                of_parameters[len(weights) + index] = bias_gradient(rows, ctx.dtypes[len(weights) + index])
-        return None, None if grad_x is None else grad_x.view(shape), *of_parameters
+        rows = {index: grad.reshape(-1, grad.shape[-1]) for index, grad in enumerate(grads) if grad is not None}
+        if not rows:
+            return (None,) * (2 + len(wanted))
+        count, sizes, given = len(weights), list(map(len, weights)), grads[next(iter(rows))]
+        whole = rejoined(list(rows.values()), 1) if len(rows) == count > 1 else None
+
+        def of_layers(first: int, gradient: Callable[[Tensor, torch.dtype], Tensor]) -> Sequence[Tensor | None]:
+            wants, dtypes = wanted[first : first + count], ctx.dtypes[first : first + count]
+            if whole is not None and wants and all(wants) and len(set(dtypes)) == 1:
+                return gradient(whole, dtypes[0]).split(sizes)
+            return [gradient(rows[at], dtypes[at]) if want and at in rows else None for at, want in enumerate(wants)]
+
+        with torch.autocast(given.device.type, enabled=False):
+            grad_x = (
+                _input_gradient(rows, whole, weights).view(*given.shape[:-1], weights[0].shape[1]) if x_wanted else None
+            )
+            of_weights = of_layers(0, lambda grad, dtype: weight_gradient(grad, x, dtype))
+        return None, grad_x, *of_weights, *of_layers(count, bias_gradient)
+
+
+def _input_gradient(rows: dict[int, Tensor], whole: Tensor | None, weights: Sequence[Tensor]) -> Tensor:
+    """Where they lie apart, each GEMM adds to the last one's result."""
+    if whole is not None and (weight := rejoined(weights, 0)) is not None:
+        return whole @ weight
+    (first, grad), *others = rows.items()
+    total = grad @ weights[first]
+    for index, grad in others:
+        total.addmm_(grad, weights[index])
+    return total
 
 
 class MergedProjections(Remedy):

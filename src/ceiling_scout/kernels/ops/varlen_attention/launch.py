@@ -1,5 +1,6 @@
 """When our variable-length kernels run, and with which tiles."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -52,9 +53,9 @@ def forward(q: Tensor, k: Tensor, v: Tensor, lse: Tensor, cu_seqlens: Tensor, se
 
 def backward(
     grad_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, cu_seqlens: Tensor, seed: Tensor,
-    *settings: Any,
+    *settings: Any, into: Sequence[Tensor] = (),
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    grad_q, grad_k, grad_v = (x.new_empty(x.shape) for x in (q, k, v))
+    grad_q, grad_k, grad_v = into or (x.new_empty(x.shape) for x in (q, k, v))
     rest = [lse, torch.empty_like(lse), cu_seqlens, seed]
     _launch(BACKWARD_Q, [q, k, v, grad_out, out, grad_q], rest, *settings)
     _launch(BACKWARD_KV, [q, k, v, grad_out, grad_k, grad_v], rest, *settings)

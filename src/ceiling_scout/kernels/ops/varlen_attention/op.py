@@ -4,14 +4,16 @@
 """
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ceiling_scout.compat import torch as private
+from ceiling_scout.kernels.common.neighbours import rejoined
 from ceiling_scout.kernels.ops.varlen_attention import launch
+from ceiling_scout.kernels.runtime.library import define_op
 
 Window = tuple[int | None, int | None]
 
@@ -109,6 +111,40 @@ def _backward(
     return grad_q.contiguous(), grad_k.contiguous(), grad_v.contiguous()
 
 
+def _allocate_joined(grad_out: Tensor, q: Tensor, k: Tensor, v: Tensor, *_: Any) -> Tensor:
+    return q.new_empty((q.shape[0], q.shape[1] + k.shape[1] + v.shape[1], q.shape[2]))
+
+
+def _launch_joined(
+    grad_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, rng_state: Tensor, cu_seqlens: Tensor,
+    max_seqlen: int, *settings: Any,
+) -> Tensor:  # fmt: skip
+    joined = _allocate_joined(grad_out, q, k, v)
+    into = _parts_of(joined, (q, k, v))
+    launch.backward(*map(_aligned, (grad_out, q, k, v)), out, lse, cu_seqlens, rng_state, *settings, into=into)
+    return joined
+
+
+def _parts_of(joined: Tensor, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """The heads of each input, which lie in the same order as theirs."""
+    order = sorted(range(len(inputs)), key=lambda index: inputs[index].storage_offset())
+    parts = joined.split([inputs[index].shape[1] for index in order], 1)
+    return [parts[order.index(index)] for index in range(len(inputs))]
+
+
+def _are_one_projection(inputs: Sequence[Tensor]) -> bool:
+    return type(inputs[0]) is Tensor and rejoined(sorted(inputs, key=Tensor.storage_offset), 1) is not None
+
+
+# The three gradients side by side, so that the projection that made the inputs has one GEMM for each of its own.
+_backward_joined = define_op(
+    "varlen_attention_backward.joined(Tensor grad_out, Tensor q, Tensor k, Tensor v, Tensor out, Tensor lse, Tensor"
+    " rng_state, Tensor cu_seqlens, SymInt max_seqlen, int left, int right, float dropout, float scale) -> Tensor",
+    _launch_joined,
+    _allocate_joined,
+)
+
+
 def _allocate_saved(q: Tensor) -> tuple[Tensor, Tensor]:
     """Each row's logsumexp, and the random state."""
     return q.new_empty((q.shape[1], q.shape[0]), dtype=torch.float32), q.new_empty(2, dtype=torch.int64)
@@ -174,6 +210,8 @@ def _gradients(ctx: Any, grad_out: Tensor | None, *_: Any) -> tuple[Tensor | Non
     q, k, v, _out, _lse, rng_state, cu_seqlens = saved = ctx.saved_tensors
     if torch.is_grad_enabled():  # for a second derivative
         return *_reference_backward(grad_out, q, k, v, rng_state, cu_seqlens, *_redrawable(q, ctx)), *(None,) * 6
+    if _are_one_projection((q, k, v)) and launch.takes(q, *ctx.settings[3:]):
+        return *_parts_of(_backward_joined(grad_out, *saved, *ctx.settings), (q, k, v)), *(None,) * 6
     return *_backward(grad_out, *saved, *ctx.settings), *(None,) * 6
 
 
