@@ -90,7 +90,7 @@ def match_edge_softmax(node: Node) -> EdgeSoftmax | None:
     nodes = sorted({*nodes, *powers.all_input_nodes, difference[1], *detached, *sums.nodes, *maxima.nodes})
     fits = (
         sums.values is powers
-        and (maxima.values.args[0] if detached else maxima.values) is scores
+        and (maxima.values.all_input_nodes[0] if detached else maxima.values) is scores
         and _are_same(sums.target, maxima.target, of_total.source, of_maximum.source)
         and all(fx.only_user(each.zeros) for each in (sums, maxima))
         and fx.shape(node) == fx.shape(scores)
