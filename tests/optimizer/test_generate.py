@@ -15,7 +15,6 @@ import transformers as T
 from imitated_graphs import imitate_graphs
 from rewriting import without_code_generation
 from small_models import DEVICE, VOCABULARY, decoder, padding_mask, randomized, remedied, tokens
-from test_hybrids import hybrid
 
 from ceiling_scout.optimizer import plan
 from ceiling_scout.optimizer.hf import (
@@ -736,12 +735,23 @@ def test_sums_and_norms_beside_experts_are_dependent_launches():
     torch.testing.assert_close(dependent_launches.dependent_gate(gate, up, "silu"), gate * gate.sigmoid() * up)
 
 
-@pytest.mark.parametrize("build", [None, t5, lambda: hybrid("qwen3_5")], ids=["decoder", "t5", "hybrid"])
+def hybrid():
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 2}
+    delta = {
+        "linear_num_key_heads": 1,
+        "linear_num_value_heads": 1,
+        "layer_types": ["linear_attention", "full_attention"],
+    }
+    config = T.Qwen3_5TextConfig(num_hidden_layers=2, vocab_size=VOCABULARY, head_dim=32, **sizes, **delta)
+    return randomized(T.Qwen3_5ForCausalLM(config), torch.float32)
+
+
+@pytest.mark.parametrize("build", [None, t5, hybrid], ids=["decoder", "t5", "hybrid"])
 def test_rows_that_have_ended_leave_the_batch(build, monkeypatch):
     monkeypatch.setattr(live_rows, "MIN_ROWS", 2)
     monkeypatch.setattr(live_rows, "PATIENCE", 1)
     model, eager, _ = pair(build and build())
-    prompt, mask = tokens(7, 5) % 64, padding_mask(7, 5).flip(1)
+    prompt, mask = tokens(7, 5), padding_mask(7, 5).flip(1)
     for options in ({}, {"do_sample": True, "top_k": 0, "temperature": 3.0, "repetition_penalty": 1.3}) * 2:
         options = options | {"attention_mask": mask, "max_new_tokens": 20, "pad_token_id": 0}
         stops = T.StoppingCriteriaList([Stop(torch.tensor([9, 99, 9, 9, 12, 9, 99], device=DEVICE))])
