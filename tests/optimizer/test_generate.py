@@ -769,3 +769,13 @@ class Stop(T.StoppingCriteria):
 
     def __call__(self, ids, scores):
         return ids.shape[1] >= self.lengths
+
+
+def test_int4_leaves_the_prompt_exact(monkeypatch):
+    monkeypatch.setattr(_quantize_linear, "MIN_WEIGHTS", 1)
+    built = decoder(dtype=torch.float16, use_cache=True, num_hidden_layers=1)
+    model, eager, _ = pair(built, ["int4", "static-cache"], traces_prompts=True)
+    prompt, options = tokens(1, 4), FULL | {"max_new_tokens": 2, "min_new_tokens": 2}
+    ours, theirs = (each.generate(prompt, **options).logits for each in (model, eager))
+    errors = [(found - right).norm() / right.norm() for found, right in zip(ours, theirs, strict=True)]
+    assert errors[0] < 0.005 < errors[1] < 0.5
