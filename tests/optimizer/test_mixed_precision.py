@@ -1,7 +1,6 @@
 """Float32 weights under autocast."""
 
 import copy
-from contextlib import nullcontext
 
 import pytest
 import torch
@@ -153,7 +152,7 @@ def test_one_pass_gives_the_checksums_and_the_copies():
 def test_trained_weights_are_cast_by_no_call_and_every_write_is_seen(family, checkpointed, monkeypatch):
     monkeypatch.setattr(cast_once, "MIN_VALUES", 1024)
     imitate_graphs(monkeypatch)
-    model, ids = decoder(family, torch.float32, num_hidden_layers=1).train(), tokens()
+    model, ids = decoder(family, torch.float32, num_hidden_layers=1).train(), tokens(2, 15)
     for layer in model.modules():
         layer.train(not isinstance(layer, torch.nn.Dropout) and family != "GPT2")
     if checkpointed:
@@ -168,18 +167,38 @@ def test_trained_weights_are_cast_by_no_call_and_every_write_is_seen(family, che
         optimizer.step,
         lambda: setattr(matrices[2], "data", -matrices[2].data),
     ]
-    for step, write in enumerate(writes):
+    for write in writes:
         write()
-        with torch.profiler.profile(record_shapes=True) if step == 1 else nullcontext() as profile:
-            found, _ = gradients(model, model, ids)
-        if profile and not checkpointed:  # outside a CUDA graph, a recomputation casts for itself
-            copies = (event for event in profile.events() if event.name == "aten::copy_")
-            narrowed = {
-                tuple(each.input_shapes[0]) for each in copies if each.input_dtypes[:2] == ["c10::Half", "float"]
-            }
-            assert narrowed and not narrowed.intersection(weight.shape for weight in matrices)
-        expected, _ = gradients(forward.original, model, ids)
+        (found, _), (expected, _) = (gradients(run, model, ids) for run in (model, forward.original))
         assert all((ours - each).norm() <= 0.01 * each.norm() for ours, each in zip(found, expected, strict=True))
         for weight in matrices:
             weight.grad = torch.randn_like(weight)
+    model.zero_grad()
+    with torch.profiler.profile(record_shapes=True) as profile, torch.autocast(DEVICE, torch.float16):
+        model(ids, labels=ids)
+    copied = {tuple(event.input_shapes[0]) for event in profile.events() if event.name == "aten::copy_"}
+    assert copied and not copied.intersection(weight.shape for weight in matrices)
     assert "trained" in forward.remedies[0].summary() and not forward.notices.reasons
+
+
+WRITES_IN_FORWARD = {
+    ".data": lambda weight: weight.data.mul_(-1),
+    "a view": lambda weight: weight.detach()[:8].neg_(),
+    "max_norm": lambda weight: torch.nn.functional.embedding(torch.arange(64, device=DEVICE), weight, max_norm=0.1),
+}
+
+
+@pytest.mark.parametrize("write", WRITES_IN_FORWARD.values(), ids=WRITES_IN_FORWARD)
+def test_a_weight_that_forward_writes_to_is_cast_after_that(write, monkeypatch):
+    class Constrained(torch.nn.Linear):
+        def forward(self, x):
+            write(self.weight)
+            return super().forward(x)
+
+    monkeypatch.setattr(cast_once, "MIN_VALUES", 1024)
+    model, x = Constrained(64, 64).to(DEVICE), torch.randn(5, 64, device=DEVICE)
+    eager = copy.deepcopy(model)
+    remedied(model, ["cast-once"])
+    for _ in range(2):
+        with torch.autocast(DEVICE, torch.float16):
+            torch.testing.assert_close(model(x), eager(x))
