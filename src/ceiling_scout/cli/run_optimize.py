@@ -69,7 +69,7 @@ class OptimizingRun:
 
         def tune(found: "FoundStep") -> None:
             plan = on_all_ranks(self.meeting, found, search) if self.meeting else search(found)
-            self.has_plan = True
+            self._got_a_plan()
             if not self.meeting or self.meeting.rank == 0:
                 show(plan)
             if exit_after:
@@ -125,7 +125,7 @@ class OptimizingRun:
         except ScoutError as refusal:  # another of the script's models may yet be the plan's
             progress(f"The plan was not applied. {refusal}")
             return
-        self.has_plan = True
+        self._got_a_plan()
         if rank_and_world_size()[0] == 0:
             progress(
                 f"Applied the plan to {record.model.name}: {', '.join(r.name for r in record.remedies) or 'empty'}."
@@ -135,6 +135,12 @@ class OptimizingRun:
             if self.as_json:
                 self.stdout.write(stored.to_json(record))
                 self.stdout.flush()
+
+    def _got_a_plan(self) -> None:
+        from ceiling_scout.record.script.token_tensors import speed_up_tokenizers
+
+        self.has_plan = True
+        speed_up_tokenizers()
 
     def _run(self, watch: Callable[[], None], if_no_plan: str) -> int:
         process = os.getpid()

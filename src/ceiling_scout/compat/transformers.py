@@ -25,6 +25,7 @@ REQUEST_ENTRIES = (
     (GENERATION, "GenerationMixin", "generate"),
     ("diffusers.pipelines.pipeline_utils", "DiffusionPipeline", "__call__"),
 )
+TOKENS_TO_TENSORS = ("transformers.tokenization_utils_base", "BatchEncoding", "convert_to_tensors")
 SAMPLE_LOOP = "_sample"  # greedy decoding too
 KWARGS_UPDATE = "_update_model_kwargs_for_generation"
 # What calls the encoder, before and after its renaming. Without either, the encoder runs as written.
@@ -78,7 +79,7 @@ def generate_wrapped(wrap: Callable[[Loop], Loop]) -> AbstractContextManager[Non
 
 
 def wrap_for_good(module: str, name: str, method: str, wrap: Callable[[Loop], Loop]) -> None:
-    """One of REQUEST_ENTRIES: in its class, and in each later subclass that has its own."""
+    """A method, such as one of REQUEST_ENTRIES: in its class, and in each later subclass that has its own."""
     base = getattr(sys.modules[module], name)
 
     def wrap_in(cls: type) -> None:
