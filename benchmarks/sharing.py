@@ -20,13 +20,20 @@ FOLDER = Path(os.environ["CEILING_SCOUT_SHARED"]) if "CEILING_SCOUT_SHARED" in o
 DRAIN_S = 0.1  # for the kernels that the others have queued
 
 
+_last = SimpleNamespace(asked_s=0.0, stopped_s=0.0)
+
+
 def _ledger(group):
     return FOLDER / f"{group}.stopped"
 
 
 def clock_s():
-    stopped_s = sum(map(float, _ledger(os.getpgrp()).read_text().split())) if FOLDER else 0
-    return time.monotonic() - stopped_s
+    """A compile asks thousands of times, so the ledger is read only after a gap that could have been a stop."""
+    now_s = time.monotonic()
+    if FOLDER and now_s - _last.asked_s > DRAIN_S / 2:
+        _last.stopped_s = sum(map(float, _ledger(os.getpgrp()).read_text().split()))
+    _last.asked_s = now_s
+    return now_s - _last.stopped_s
 
 
 def _signal(groups, number):

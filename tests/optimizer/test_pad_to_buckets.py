@@ -77,13 +77,14 @@ def results(model, batch):
 @pytest.mark.parametrize("make", [bart, t5, deberta, mpnet, gptj])
 def test_a_few_graphs_give_eagers_outputs_and_gradients(make, monkeypatch):
     imitate_graphs(monkeypatch)
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     model = without_dropout(randomized(make(), torch.float32)).train()
     eager = copy.deepcopy(model)
-    forward, _ = remedied(model, ["pad-to-buckets", "cuda-graph"])
+    forward, _ = remedied(model, ["pad-to-buckets", "hoist-constants", "cuda-graph"])
     for length in (11, 13, 10, 14, 21, 16, 12, 19):
         batch = batch_for(model, length)
         torch.testing.assert_close(results(model, batch), results(eager, batch), rtol=1e-3, atol=2e-5)
-    (runner,) = forward.remedies[1]._runners
+    (runner,) = forward.remedies[2]._runners
     assert len(forward.tracer.graphs) == 1 and 1 <= len(runner.replays) <= 2
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers as T
 from optimizer.test_optimize import Dawdler, stand_ins, training_job  # noqa: F401
-from small_models import DEVICE, VOCABULARY, bert, randomized, tokens
+from small_models import DEVICE, VOCABULARY, bert, randomized, remedied, tokens
 from torch import nn
 
 import ceiling_scout as cs
@@ -286,3 +286,18 @@ def test_the_first_step_traces_nothing_where_transformers_adds_hooks_on_demand()
     traces = len(plan_of(model).tracer.graphs)
     model(ids)
     assert len(plan_of(model).tracer.graphs) == traces > 0
+
+
+def test_a_length_that_no_input_of_a_region_has_is_compiled_once():
+    class Counting(nn.Linear):
+        def forward(self, ids):
+            length, x = ids.shape[1], super().forward(self.bias.expand(2, -1))
+            with torch.no_grad():  # a region of its own
+                return x + torch.arange(length, device=x.device).sum()
+
+    model = Counting(4, 4).to(DEVICE)
+    forward, _ = remedied(model, ["torch-compile"])
+    model(tokens(2, 5))
+    compiled, ids = torch._dynamo.utils.counters["stats"]["unique_graphs"], tokens(2, 9)
+    torch.testing.assert_close(model(ids), forward.original(ids))
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == compiled

@@ -70,6 +70,17 @@ def running_fake_ops_through(call: Callable[..., Any]) -> AbstractContextManager
     return patch_attr(torch._dynamo.utils, "run_node", run)
 
 
+def without_lru_cache_warning() -> AbstractContextManager[None]:
+    """It is eight lines about a library's code, in the midst of a search's progress."""
+    warn = torch._dynamo.utils.warn_once
+
+    def warn_of_others(message: str, stacklevel: int = 1) -> None:
+        if "lru_cache" not in message:
+            warn(message, stacklevel + 1)
+
+    return patch_attr(torch._dynamo.utils, "warn_once", warn_of_others)
+
+
 def suppressing_errors(suppress: bool) -> AbstractContextManager[object]:
     return torch._dynamo.config.patch(suppress_errors=suppress)
 

@@ -17,7 +17,7 @@ from ceiling_scout.compat.torch import LazyGraphModule
 from ceiling_scout.optimizer.fx.canonical import canonicalize
 from ceiling_scout.optimizer.fx.checkpoints import own_bodies, with_real_checkpoints
 from ceiling_scout.optimizer.fx.dataflow import Dataflow, rebinds_data, writes_in_checkpoints
-from ceiling_scout.optimizer.fx.nodes import copy_of
+from ceiling_scout.optimizer.fx.nodes import copy_of, let_go_of_weights
 from ceiling_scout.optimizer.fx.views import return_shared_bases
 from ceiling_scout.optimizer.hf.layerdrop import take_out_unread_draws
 from ceiling_scout.optimizer.hooks import has_user_hooks
@@ -136,8 +136,7 @@ def _build(graph: GraphModule, remedies: Sequence[Remedy], rewriter: Rewriter) -
             if (built := remedy.build(run, graph, [*examples, *derived.examples])) is not run:
                 rewriter.involved.add(remedy)
             run = built
-        for node in (*inputs, *unchanged.graph.nodes):
-            node.meta.pop("stored", None)  # a weight that the user replaces must be freed
+        let_go_of_weights(graph, unchanged)
         return derived.supplied_to(run, with_real_checkpoints(unchanged)) if derived.examples else run
 
 

@@ -15,6 +15,7 @@ PIPELINE = [
     "unpad",
     "no-needless-mask",
     "pad-to-buckets",
+    "hoist-constants",
     "cast-once",
     "no-cudnn-attention",
     "tf32",

@@ -20,6 +20,7 @@ from ceiling_scout.compat.dynamo import (
     running_fake_ops_through,
     suppressing_errors,
     symbolic_sizes,
+    without_lru_cache_warning,
 )
 from ceiling_scout.optimizer.backend import Rewriter
 from ceiling_scout.optimizer.fx.checkpoints import with_real_checkpoints
@@ -116,6 +117,7 @@ class Tracer:
             running_fake_ops_through(FakeMemo()),
             gc_disabled(),  # a trace makes many objects, and little garbage
             suppressing_errors(not rewriter.strict),
+            without_lru_cache_warning(),
             tracing_through_default_loss(),
             keeping_calls_whole(),
             leaving_cut_off_checkpoints(),

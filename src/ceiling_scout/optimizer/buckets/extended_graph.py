@@ -65,6 +65,7 @@ class ExtendedGraph:
         )
         self.graph = with_checkpoints_restored(flat)
         self.graph.meta["bucketed"] = True
+        fx.let_go_of_weights(flat)
 
     def call(self, run: Runnable, args: Sequence[Any]) -> tuple[Any, ...]:
         sizes = tuple(args[place] for place in self._symbols.values())

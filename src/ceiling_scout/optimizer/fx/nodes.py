@@ -83,6 +83,12 @@ def stored_tensor(node: object) -> torch.Tensor | None:
     return node.meta.get("stored") if isinstance(node, Node) else None
 
 
+def let_go_of_weights(*graphs: GraphModule) -> None:
+    """Once nothing more is built from these. A weight that the user replaces must be freed."""
+    for node in (node for graph in graphs for node in graph.graph.find_nodes(op="placeholder")):
+        node.meta.pop("stored", None)
+
+
 def before_autocast(node: Node) -> Node:
     return node.all_input_nodes[0] if node.meta.get("canonical") == "autocast" else node
 

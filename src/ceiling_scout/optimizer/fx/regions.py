@@ -48,7 +48,8 @@ def by_regions(graph: GraphModule, compile_region: Callable[[Region], Runnable])
             env |= {node: env.setdefault(node, outer.node_copy(node, env.__getitem__)) for node in run}
             continue
         region, inputs, outputs = _extract(graph, run)
-        call = outer.call_function(_named(compile_region(region)), tuple(env[node] for node in inputs))
+        given = (outer.call_function(_as_long_as, (env[node],)) if _is_length(node) else env[node] for node in inputs)
+        call = outer.call_function(_named(compile_region(region)), tuple(given))
         env |= {node: outer.call_function(operator.getitem, (call, index)) for index, node in enumerate(outputs)}
     outer.node_copy(graph.graph.output_node(), env.__getitem__)
     return with_real_checkpoints(LazyGraphModule(graph, outer))
@@ -154,15 +155,17 @@ def _extract(root: GraphModule, run: list[Node]) -> tuple[Region, list[Node], li
     needed = list(dict.fromkeys(each for node in run for each in node.all_input_nodes if each not in inside))
     bodies = {node: getattr(root, str(node.target)) for node in needed if _is_body(root, node)}
     # A size that came in as a number would be another symbol than that of the tensor it was read from.
-    dims = {
+    found_in = {
         str(size): (node, dim)
         for node in reversed(needed)
         for dim, size in enumerate(fx.example(node).shape if isinstance(fx.example(node), Tensor) else ())
     }
-    sizes = {node: dims[str(fx.example(node))] for node in needed if _is_size(node) and str(fx.example(node)) in dims}
+    sizes = {node: found_in[name] for node in needed if _is_size(node) and (name := str(fx.example(node))) in found_in}
     inputs = [node for node in needed if node not in sizes and node not in bodies]
     for index, node in enumerate(inputs):
         env[node] = graph.placeholder(f"input_{index}")
+    for node in filter(_is_length, inputs):
+        env[node] = graph.call_method("size", (env[node], 0))
     for node, (tensor, dim) in sizes.items():
         env[node] = graph.call_method("size", (env[tensor], dim))
     for index, node in enumerate(bodies):
@@ -177,7 +180,8 @@ def _extract(root: GraphModule, run: list[Node]) -> tuple[Region, list[Node], li
     examples = list(map(fx.example, inputs))
     targets = tuple(node.target for each in (module, *attributes.values()) for node in each.graph.nodes)
     key = module.code, *(body.code for body in attributes.values()), targets, tuple(map(_description, examples))
-    return Region(module, list(map(_symbolic_dims, examples)), key), inputs, outputs
+    dims = [[0] if _is_length(node) else _symbolic_dims(fx.example(node)) for node in inputs]
+    return Region(module, dims, key), inputs, outputs
 
 
 def _is_body(root: GraphModule, node: Node) -> bool:
@@ -186,6 +190,15 @@ def _is_body(root: GraphModule, node: Node) -> bool:
 
 def _is_size(node: Node) -> bool:
     return isinstance(fx.example(node), torch.SymInt)
+
+
+def _is_length(node: Node) -> bool:
+    return _is_size(node) and bool(fx.example(node).node.expr.is_positive)
+
+
+def _as_long_as(length: int) -> Tensor:
+    """A number would be compiled for its first value, and then again. A size can be symbolic at once."""
+    return torch.empty(length, 0, device="meta")
 
 
 def _renamed(body: GraphModule) -> GraphModule:

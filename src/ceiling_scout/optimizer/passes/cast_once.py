@@ -79,8 +79,7 @@ class CastOnce(KernelRemedy):
         restored = with_checkpoints_restored(flat)
         restored.meta.update(graph.meta)
         run = build(restored)
-        for node in graph.graph.find_nodes(op="placeholder"):
-            node.meta.pop("stored", None)  # a weight that the user replaces must be freed
+        fx.let_go_of_weights(graph)
         self.num_matches += len(frozen) + len(trained)
         self._num_frozen += len(frozen)
         return lambda *args: _with_copies(run, args, of_frozen, of_trained)

@@ -17,6 +17,7 @@ from ceiling_scout.compat.fx import checkpoint_context_fn
 from ceiling_scout.compat.torch import FOR_CUDA_GRAPHS, current_graph_task_id, require_symbols
 from ceiling_scout.optimizer.fx.checkpoints import checkpoints_in
 from ceiling_scout.optimizer.fx.dataflow import is_random, written_inputs
+from ceiling_scout.optimizer.fx.host_values import made_on_the_host
 from ceiling_scout.optimizer.fx.nodes import example, is_our_op, is_registered_op, stored_tensor
 from ceiling_scout.optimizer.remedy import Remedy, Runnable, model_device
 from ceiling_scout.optimizer.runtime.cudagraph import (
@@ -86,7 +87,11 @@ class CudaGraph(Remedy):
 
 def _can_capture(graph: GraphModule, fixed: list[bool], device: torch.device) -> bool:
     nodes = list(graph.graph.nodes)
-    tensors = tensors_in([example(node) for node in nodes])
+    returned = graph.graph.output_node().all_input_nodes
+    scalars = {
+        node for node in made_on_the_host(graph) if not getattr(example(node), "ndim", 0) and node not in returned
+    }
+    tensors = tensors_in([example(node) for node in nodes if node not in scalars])  # those go into kernels' arguments
     checkpoints = checkpoints_in(graph)
     return (
         (len(tensors_in([example(node) for node in nodes if node.op != "placeholder"])) >= MIN_OPS or bool(checkpoints))

@@ -7,6 +7,7 @@ from torch.fx import GraphModule
 from ceiling_scout.kernels.runtime.device import is_capturing
 from ceiling_scout.optimizer.buckets.extended_graph import ExtendedGraph, lengths_in
 from ceiling_scout.optimizer.buckets.filler import NotExtensible
+from ceiling_scout.optimizer.fx import nodes as fx
 from ceiling_scout.optimizer.fx.checkpoints import with_real_checkpoints
 from ceiling_scout.optimizer.remedy import Build, Remedy, Runnable
 from ceiling_scout.optimizer.runtime.cudagraph import DECODE_STEP
@@ -30,6 +31,7 @@ class PadToBuckets(Remedy):
             return None
         self.num_matches += 1
         run, as_traced = build(extended.graph), with_real_checkpoints(graph)
+        fx.let_go_of_weights(graph, as_traced, extended.graph)
 
         def call(*args: Any) -> Any:
             return as_traced(*args) if is_capturing() else extended.call(run, args)

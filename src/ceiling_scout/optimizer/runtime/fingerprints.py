@@ -14,7 +14,8 @@ from torch import Tensor
 from ceiling_scout.kernels.ops.checksum.op import Checksums
 from ceiling_scout.optimizer.runtime.weight_casts import ChecksumsWithCasts, WeightPass
 
-MAX_COPIED_BYTES = 2**20  # a copy costs the host less than a new table of addresses does
+# A copy costs the host less than a new table of addresses does. A model cut into many graphs has many activations.
+MAX_COPIED_BYTES = {"activation": 2**20, "batch": 2**25}
 
 _WHILE_WAITING: ContextVar[Callable[[], object] | None] = ContextVar("while_waiting", default=None)
 _TAKEN: ContextVar[list[WeightPass] | None] = ContextVar("taken", default=None)
@@ -31,8 +32,8 @@ class Fingerprints:
     def __call__(self, args: Sequence[Any]) -> list[tuple[Sequence[int], Tensor]]:
         """Each is a tensor with an equal share of its elements for each of some arguments."""
         others = plain_tensors(args, self._others)
-        copies = [([index], each.detach().clone()) for index, each in others if each.nbytes <= MAX_COPIED_BYTES]
-        large = [(index, each) for index, each in others if each.nbytes > MAX_COPIED_BYTES]
+        copies = [([index], each.detach().clone()) for index, each in others if _is_small(each)]
+        large = [(index, each) for index, each in others if not _is_small(each)]
         return copies + _summed(large, self._of_others) + self._summed_weights(args)
 
     def _summed_weights(self, args: Sequence[Any]) -> list[tuple[Sequence[int], Tensor]]:
@@ -59,6 +60,10 @@ class Fingerprints:
                 differs = ((then != now) & ~(then.isnan() & now.isnan())).reshape(len(indices), -1).any(1)
                 found |= {index for index, is_so in zip(indices, differs.tolist(), strict=True) if is_so}
         return found
+
+
+def _is_small(tensor: Tensor) -> bool:
+    return tensor.nbytes <= MAX_COPIED_BYTES["activation" if tensor.requires_grad else "batch"]
 
 
 def plain_tensors(args: Sequence[Any], indices: Sequence[int]) -> list[tuple[int, Tensor]]:

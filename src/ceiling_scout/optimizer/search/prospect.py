@@ -15,7 +15,7 @@ from ceiling_scout.optimizer.fx.regions import compiled_ops
 START_S, S_PER_OP = 12, 0.06  # of Inductor from cold caches
 BYTES_PER_US, LAUNCH_US = 2e6, 2  # of an unfused op on a data-centre card, in a CUDA graph
 BACKWARD = 2  # as much again, twice over
-_LIBRARY_CALLS = ("linear", "conv", "matmul", "mm", "attention", "einsum")
+_LIBRARY_CALLS = ("linear", "conv", "matmul", "mm", "attention", "einsum", "dropout")  # with eager's random numbers
 
 
 class Prospect(NamedTuple):
@@ -46,6 +46,6 @@ def _unfused_us(node: Node) -> float:
     if not (name and isinstance(result, Tensor)) or any(call in name for call in _LIBRARY_CALLS):
         return 0
     is_view = fx.is_float_tensor(node) and fx.share_memory([fx.example(each) for each in node.all_input_nodes], result)
-    if (is_view and not written_by(node)) or fx.is_idle_dropout(node):
+    if is_view and not written_by(node):
         return 0
     return LAUNCH_US + 2 * math.prod(map(fx.size_hint, result.shape)) * result.element_size() / BYTES_PER_US

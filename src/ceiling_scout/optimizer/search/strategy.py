@@ -8,7 +8,6 @@ import traceback
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import cast
 
 import torch
 from torch.fx import GraphModule
@@ -37,7 +36,7 @@ PRUNING_S, PRUNING_SHARE = 80, 0.4  # into the search, or that share of the budg
 PAYBACK_S = 600  # of running, in which a compile must have repaid itself
 PROOF_PASSES = 12  # over the batches at eager's speed, about what the final proof takes
 FREE_GROWTH = 1.1  # of peak memory, over eager's
-LEAVE_THE_MATH_TO_TORCH = ("no-cudnn-attention", "channels-last", "torch-compile", "cuda-graph")
+LEAVE_THE_MATH_TO_TORCH = ("hoist-constants", "no-cudnn-attention", "channels-last", "torch-compile", "cuda-graph")
 # Where the step generates text, which takes eager seconds:
 GENERATION_S = 60  # for improving on the first plan that works, or a third of the budget if that is more
 EAGER_PASS_S = 3  # eager runs on as many batches as fit, and on one at least
@@ -74,6 +73,7 @@ class Search:
         self.compile_s = 0.0  # what the first calls of the plan cost, from cold caches
         self._eager: Runnable = self.model.forward
         self._best: RemediedForward | None = None
+        self._error = 0.0  # of the best
         self._winner: RemediedForward | None = None
         self._tracer = Tracer(self._eager)
         self._forwards: list[RemediedForward] = []
@@ -146,10 +146,14 @@ class Search:
 
     def prove(self, forward: Runnable, around_before: Around) -> tuple[Timing, Timing, float]:
         """The time without the plan, then the time and error of the very `forward` that the user is handed."""
-        self.trials.warm_up(forward)
-        is_eager = not isinstance(forward, RemediedForward)
-        eager_error = max(checker.eager_error for checker in self.trials.checkers)
-        error = eager_error if is_eager else self.trials.check(cast(RemediedForward, forward), on_all_shapes=True)
+        if forward is self._best:  # it is warm, and has been checked
+            error = self._error
+        elif isinstance(forward, RemediedForward):
+            self.trials.warm_up(forward)
+            error = self.trials.check(forward)
+        else:
+            error = max(checker.eager_error for checker in self.trials.checkers)
+        self.trials.run(forward)
         return *self.eager_trials.compare(self._eager, forward, to_report=True, around_first=around_before), error
 
     def kept(self, forward: RemediedForward) -> list[KeptRemedy]:
@@ -372,11 +376,11 @@ class Search:
         return helps, f"{duration(after.median_us)} with it, {duration(before.median_us)} without"
 
     def _adopt(self, forward: RemediedForward) -> None:
-        error = self.trials.check(forward)
+        self._error = self.trials.check(forward)
         if self._best:
             self._best.retire()
         self._best, self.recipe = forward, frozenset(remedy.name for remedy in forward.remedies)
-        self.errors |= dict.fromkeys(self.recipe, error)
+        self.errors |= dict.fromkeys(self.recipe, self._error)
 
     def _active(self) -> list[str]:
         return [remedy.name for remedy in self._best.remedies if remedy.summary()] if self._best else []

@@ -45,9 +45,9 @@ class Trials:
         for _ in range(WARMUP_CALLS):
             self.run(forward)
 
-    def check(self, forward: RemediedForward, *, on_all_shapes: bool = False) -> float:
+    def check(self, forward: RemediedForward) -> float:
         """The error of a warm `forward`. Raises DifferentResults if it is too large."""
-        checkers = self.checkers if on_all_shapes else self.checkers[:1]
+        checkers = self.checkers
         if all(checker.checks_what_is_timed for checker in checkers):
             return max(checker.check(forward) for checker in checkers)
         # It is another graph, and a capture of each would hold the activations twice.
