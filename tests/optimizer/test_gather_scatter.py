@@ -7,6 +7,7 @@ from rewriting import rewritten, without_code_generation
 from small_models import remedied
 
 from ceiling_scout import catalog
+from ceiling_scout.optimizer.passes.pad_to_buckets import PadToBuckets
 
 NODES, EDGES, WIDTH = 9, 40, 6
 
@@ -250,3 +251,72 @@ def divided_by(side, least):
 )
 def test_sorts_and_degrees_are_taken_only_from_the_same_edges(function):
     assert applies(function)
+
+
+class Layers(torch.nn.Module):
+    """A node that received nothing would be normalized to NaN."""
+
+    def __init__(self, passing):
+        super().__init__()
+        self.first, self.second, self.passing = torch.nn.Linear(WIDTH, WIDTH), torch.nn.Linear(WIDTH, 3), passing
+
+    def forward(self, x, edges, weight):
+        x = self.passing(self.first(x), edges, weight)
+        return self.second(self.passing(x / (x * x).sum(-1, keepdim=True).sqrt(), edges, weight))
+
+
+def from_the_end(x, edges, weight):
+    messages = x[edges[0] - 2]
+    return torch.zeros_like(x).scatter_reduce(0, expanded(edges[1], messages), messages, "mean", include_self=False)
+
+
+def in_buckets(model, names, monkeypatch):
+    monkeypatch.setattr(PadToBuckets, "needs_gpu", False)
+    forward, _ = remedied(model, ["pad-to-buckets", *names])
+    forward.rewriter.rewritten = []
+    return forward
+
+
+@pytest.mark.parametrize(
+    ("passing", "names"),
+    [
+        (weighted_sum, []),
+        (weighted_sum, ["gather-scatter"]),
+        (from_the_end, []),
+        (from_the_end, ["gather-scatter"]),
+        (None, ["gather-scatter", "torch-compile"]),
+    ],
+)
+def test_filler_nodes_and_edges_change_no_result(passing, names, monkeypatch):
+    without_code_generation(monkeypatch)
+    model = Layers(passing) if passing else pytest.importorskip("torch_geometric.nn").GraphSAGE(WIDTH, 8, 2)
+    model, batches = model.to(DEVICE), [graph(*sizes) for sizes in ((9, 41), (11, 130), (32, 64), (13, 50))]
+    for x, edges, weight in batches:
+        edges[1, : len(x)] = torch.arange(len(x))
+        x.requires_grad_(), weight.requires_grad_()
+
+    def results(x, edges, weight):
+        y = model(x, edges, weight) if passing else model(x, edges)
+        return y, torch.autograd.grad(y.sin().sum(), [x, weight, *model.parameters()], allow_unused=True)
+
+    expected, forward = [results(*batch) for batch in batches], in_buckets(model, names, monkeypatch)
+    torch.testing.assert_close([results(*batch) for batch in batches], expected, atol=1e-4, rtol=1e-4)
+    calls = " ".join(str(node.target) for node in forward.rewriter.rewritten[-1].graph.nodes)
+    forward.forget()
+    assert "repeating_the_last_node" in calls and all(remedy.summary() for remedy in forward.remedies)
+    sorts = 4 if passing is from_the_end else 2  # each layer computes its own sources
+    assert calls.count("sort_edges") == (sorts if names else 0)
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="an assertion on the device would end the process's use of it")
+@pytest.mark.parametrize("names", [[], ["gather-scatter"]])
+def test_an_edge_to_a_filler_node_is_still_an_error(names, monkeypatch):
+    model = Layers(weighted_sum)
+    forward = in_buckets(model, names, monkeypatch)
+    for sizes in ((9, 41), (11, 50)):
+        model(*(batch := graph(*sizes)))
+    batch[1][1, 5] = 11
+    with pytest.raises((RuntimeError, IndexError), match=r"out of (range|bounds)"):
+        model(*batch)
+    assert forward.remedies[0].summary()
+    forward.forget()

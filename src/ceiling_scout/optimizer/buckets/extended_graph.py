@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from ceiling_scout.kernels.runtime.device import next_power_of_two
+from ceiling_scout.optimizer.buckets.edges import EdgeExclusion, counts_in
 from ceiling_scout.optimizer.buckets.exclusion import Exclusion
 from ceiling_scout.optimizer.buckets.filler import Filler, NotExtensible
 from ceiling_scout.optimizer.fx import nodes as fx
@@ -18,6 +19,7 @@ from ceiling_scout.optimizer.fx.dataflow import written_inputs
 from ceiling_scout.optimizer.fx.layout import in_memory_order, memory_order
 from ceiling_scout.optimizer.padding.flat_graph import flattened, with_checkpoints_restored
 from ceiling_scout.optimizer.padding.tokenwise import sizes_of
+from ceiling_scout.optimizer.patterns.message_calls import collapse_message_passing, reduce_messages
 from ceiling_scout.optimizer.remedy import Runnable
 from ceiling_scout.optimizer.runtime.lazy_logits import LazyLogits
 
@@ -39,8 +41,11 @@ class ExtendedGraph:
 
     def __init__(self, traced: GraphModule) -> None:
         flat = flattened(traced)
+        with fx.no_guards(flat):
+            collapse_message_passing(flat, lambda _, result: "checkpoint" not in result.meta)
         nodes, inputs = list(flat.graph.nodes), list(flat.graph.find_nodes(op="placeholder"))
-        lengths = lengths_in(flat)
+        counts = (count for count in counts_in(flat) if any(count in sizes_of(node) for node in inputs))
+        lengths = list(dict.fromkeys([*lengths_in(flat), *counts]))
         like = next(fx.example(node) for node in inputs if lengths[0] in sizes_of(node))
         self._device = like.device
         with fx.no_guards(flat):
@@ -52,9 +57,9 @@ class ExtendedGraph:
             ):
                 raise NotExtensible("an input with a length is written to, strided or on another device")
             self._outputs = self._outputs_to_cut(nodes[-1], inputs)
-            exclusion = Exclusion(filler)
+            exclusion, of_edges = Exclusion(filler), EdgeExclusion(filler)
             for node in nodes[len(inputs) : -1]:
-                exclusion.apply_to(node)
+                (of_edges if node.target is reduce_messages else exclusion).apply_to(node)
         if sympy.false in filler.conditions:
             raise NotExtensible("a reshape mixes positions")
         symbols = {_expression(node): place for place, node in enumerate(inputs) if _expression(node) is not None}
@@ -72,7 +77,7 @@ class ExtendedGraph:
         real, rounded, given = sizes[: self._count], self._rounded(sizes), list(args)
         # The filler repeats the last position, since zeros could give a NaN, and zero times that is not zero.
         indices = [
-            None if length == size else self._on_device(np.minimum(np.arange(size), length - 1))
+            None if length == size else torch.arange(size, device=self._device).clamp_(max=length - 1)
             for length, size in zip(real, rounded, strict=True)
         ]
         for place, dims in self._inputs.items():

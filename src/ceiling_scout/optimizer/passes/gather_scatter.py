@@ -19,20 +19,21 @@ from ceiling_scout.optimizer.fx.effects import can_keep_for_backward
 from ceiling_scout.optimizer.fx.ops import graph_op
 from ceiling_scout.optimizer.fx.replace import inserting_for, substitute
 from ceiling_scout.optimizer.passes._kernel_remedy import KernelRemedy
+from ceiling_scout.optimizer.patterns.message_calls import (
+    Messages,
+    arguments_of,
+    collapse_message_passing,
+    flat,
+    give_stand_in,
+    message_calls,
+    remove_with_leftovers,
+    rows_of,
+)
 from ceiling_scout.optimizer.patterns.message_passing import (
     EdgeSoftmax,
-    MessagePassing,
     identity_of,
     is_written,
     match_edge_softmax,
-    match_message_passing,
-    match_scatter,
-)
-
-# What only the replaced ops read: their zeros, the views of their indices, and a mean's count.
-_LEFT_OVER = frozenset(
-    {"zeros", "new_zeros", "zeros_like", "ones", "new_ones", "ones_like", "view", "unsqueeze", "expand", "expand_as"}
-    | {"getitem", "size", "Size", "clamp", "clamp_min", "scatter_add", "scatter_add_", "index_add", "index_add_"}
 )
 
 
@@ -58,25 +59,16 @@ def counted_from_the_start(index: Tensor, rows: int) -> Tensor:
     return torch.where(index < 0, index + rows, index)
 
 
-@graph_op
-def shaped_as_messages(x: Tensor, source: Tensor, dtype: torch.dtype) -> Tensor:
-    """It takes no memory."""
-    return x.new_empty((), dtype=dtype).expand(source.shape[0], *x.shape[1:])
-
-
 class GatherScatter(KernelRemedy):
     name = "gather-scatter"
 
     @fx.adds_no_guards
     def rewrite(self, graph: GraphModule) -> None:
         sorts = _Sorts()
-        for scatter in filter(
-            None, map(match_scatter, graph.graph.nodes)
-        ):  # later readers of the zeros read its result
-            scatter.zeros.replace_all_uses_with(scatter.nodes[-1], scatter.nodes[-1].__lt__)
-        for node in list(graph.graph.nodes):
-            if not is_erased(node) and (site := match_message_passing(node)) and _is_ours(site):
-                _replace(site, sorts)
+        collapse_message_passing(graph, _is_ours)
+        for node in message_calls(graph):
+            if _is_ours(call := arguments_of(node), node):
+                _replace(node, call, sorts)
                 self.num_matches += 1
         for node in list(graph.graph.nodes) if sorts.made else ():
             softmax = not is_erased(node) and match_edge_softmax(node)
@@ -94,10 +86,10 @@ class _Sorts:
         self.made: dict[tuple[object, ...], list[Node]] = {}
         self._wrapped: dict[object, Node] = {}
 
-    def of(self, key: Node, index: Node, rows: Any, table_rows: Any) -> list[Node]:
+    def of(self, key: Node, index: Node, rows: Any, table_rows: Any, skips: bool) -> list[Node]:
         name = (identity_of(key), _name_of(rows), identity_of(index), _name_of(table_rows))
         if name not in self.made:
-            sort = fx.call(key.graph, sort_edges, key, index, rows, table_rows)
+            sort = fx.call(key.graph, sort_edges, key, index, rows, table_rows, skips)
             self.made[name] = [fx.call(key.graph, operator.getitem, sort, i) for i in range(len(SortedEdges._fields))]
         return self.made[name]
 
@@ -135,31 +127,29 @@ def _can_move_up(node: Node) -> bool:
     return is_pure or fx.op_name(node) == "size"
 
 
-def _is_ours(site: MessagePassing) -> bool:
-    x, last = site.gather.x, site.nodes[-1]
-    edges, *row = map(fx.size_hint, fx.example(site.scatter.values).shape)
+def _is_ours(call: Messages, result: Node) -> bool:
+    x, weight = fx.example(call.x), fx.example(call.weight) if call.weight else None
+    edges, *row = map(fx.size_hint, (*fx.example(call.source).shape, *x.shape[1:]))
     # Where a maximum is zero, torch's gradient counts the zero that it started from as a tie.
     return (
-        (site.reduce != "max" or not any(fx.example(node).requires_grad for node in site.nodes))
-        and can_launch(fx.example(x), fx.example(site.weight) if site.weight else None)
+        (call.reduce != "max" or not fx.example(result).requires_grad)
+        and can_launch(x, weight)
         and catalog.GATHER_SCATTER.accepts(rows=edges, width=math.prod(row))
-        and can_keep_for_backward(x, last)
+        and can_keep_for_backward(call.x, result)
     )
 
 
-def _replace(site: MessagePassing, sorts: _Sorts) -> None:
-    (x, source, wraps), last, graph = site.gather, site.nodes[-1], site.gather.x.graph
-    for messages in site.messages:
-        _give_stand_in(messages, site.nodes, x, source)
-    with inserting_for(last):
-        target, size, sources = _flat(site.scatter.target), _rows_of(site.scatter.zeros), _rows_of(x)
+def _replace(node: Node, call: Messages, sorts: _Sorts) -> None:
+    x, source, target, weight, size, reduce, wraps, skips = call
+    with inserting_for(node):
+        sources = rows_of(x)
         source = sorts.from_the_start(source, sources) if wraps else source
-        by_target = sorts.of(target, source, size, sources)
-        is_trained = fx.example(x).requires_grad and fx.example(last).requires_grad
-        by_source = sorts.of(source, target, sources, size) if is_trained else []
-        operands = (x, source, target, site.weight, size, site.reduce, by_target, by_source)
-        substitute(last, fx.call(graph, pass_messages, *operands))
-    _remove(site.nodes)
+        by_target = sorts.of(target, source, size, sources, skips)
+        is_trained = fx.example(x).requires_grad and fx.example(node).requires_grad
+        by_source = sorts.of(source, target, sources, size, skips) if is_trained else []
+        operands = (x, source, target, weight, size, reduce, by_target, by_source)
+        substitute(node, fx.call(node.graph, pass_messages, *operands))
+    fx.remove([node])
 
 
 def _replace_softmax(site: EdgeSoftmax, sorts: _Sorts) -> None:
@@ -168,51 +158,10 @@ def _replace_softmax(site: EdgeSoftmax, sorts: _Sorts) -> None:
     if not (by_target := sorts.before(last, target)):
         return
     for node in site.nodes[:-1]:
-        _give_stand_in(node, site.nodes, site.scores, site.scores)
+        give_stand_in(node, site.nodes, site.scores, site.scores)
     with inserting_for(last):
-        substitute(last, fx.call(last.graph, softmax_by_target, site.scores, _flat(target), by_target))
-    _remove(site.nodes)
-
-
-def _give_stand_in(messages: Node, nodes: list[Node], x: Node, source: Node) -> None:
-    """To those who read only their shape."""
-    if readers := [user for user in messages.users if user not in nodes]:
-        with inserting_for(messages):
-            shaped = fx.call(messages.graph, shaped_as_messages, x, source, fx.example(messages).dtype)
-        for reader in readers:
-            reader.replace_input_with(messages, shaped)
-
-
-def _flat(index: Node) -> Node:
-    return index if len(fx.shape(index)) == 1 else fx.call(index.graph, "flatten", index)
-
-
-def _rows_of(tensor: Node) -> Any:
-    """From the first node that has this size, so that the tensor itself need not be made."""
-    if isinstance(rows := fx.shape(tensor)[0], int):
-        return rows
-    first = next(node for node in tensor.graph.nodes if rows in _sizes_in(node))
-    is_tensor = isinstance(fx.example(first), Tensor)
-    return fx.call(tensor.graph, "size", first, fx.shape(first).index(rows)) if is_tensor else first
-
-
-def _sizes_in(node: Node) -> tuple[int | str, ...]:
-    value = fx.example(node)
-    return fx.shape(node) if isinstance(value, Tensor) else (str(value),) if isinstance(value, torch.SymInt) else ()
-
-
-def _remove(nodes: list[Node]) -> None:
-    sources = {source for node in nodes for source in node.all_input_nodes}
-    fx.remove(nodes)
-    for node in sorted((each for each in sources if not is_erased(each)), reverse=True):
-        if not is_erased(node) and not node.users and _is_left_over(node):
-            _remove([node])
-
-
-def _is_left_over(node: Node) -> bool:
-    name = fx.op_name(node)
-    is_read_elsewhere = name.endswith("_") and not fx.only_user(node.all_input_nodes[0])
-    return node.target is shaped_as_messages or (name in _LEFT_OVER and not is_read_elsewhere)
+        substitute(last, fx.call(last.graph, softmax_by_target, site.scores, flat(target), by_target))
+    remove_with_leftovers(site.nodes)
 
 
 REMEDY = GatherScatter

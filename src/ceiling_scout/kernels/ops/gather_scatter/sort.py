@@ -40,22 +40,28 @@ def sort_stably(key: Tensor, index: Tensor, rows: int, is_sorted: bool) -> Sorte
     return SortedEdges(key, index.contiguous(), order, bounds)
 
 
-def _allocate(key: Tensor, index: Tensor, rows: int, table_rows: int) -> list[Tensor]:
+def _allocate(key: Tensor, index: Tensor, rows: int, table_rows: int, skips: bool = False) -> list[Tensor]:
     return [key.new_empty(shape, dtype=torch.int32) for shape in (*[key.shape] * 3, (rows + 1, 2))]
 
 
-def _launch(key: Tensor, index: Tensor, rows: int, table_rows: int) -> list[Tensor]:
-    """A counting sort. Like torch's scatter, it leaves the order of a sum to chance, and asserts on the device."""
+def _launch(key: Tensor, index: Tensor, rows: int, table_rows: int, skips: bool = False) -> list[Tensor]:
+    """A counting sort. Like torch's scatter, it leaves the order of a sum to chance, and asserts on the device.
+
+    With `skips`, an edge whose key is -1 is left out.
+    """
     from ceiling_scout.kernels.ops.gather_scatter import sort_kernel as kernel
 
     count, key, index = key.shape[0], key.contiguous(), index.contiguous()
     refuse_past_32_bits(count, rows, table_rows)
     if torch.are_deterministic_algorithms_enabled():
-        private.assert_async(((key >= 0) & (key < rows) & (index >= 0) & (index < table_rows)).all(), _OUT_OF_RANGE)
+        is_valid = (key >= 0) & (key < rows) & (index >= 0) & (index < table_rows)
+        private.assert_async((is_valid | (key == -1) if skips else is_valid).all(), _OUT_OF_RANGE)
         return [each.int() for each in sort_stably(key, index, rows, False)]
     *edges, bounds = _allocate(key, index, rows, table_rows)
     counts, valid, grid = bounds.new_zeros(rows + 2), key.new_empty((), dtype=torch.bool), (-(-count // _BLOCK), 1)
-    launch_kernel(kernel.count_edges, grid, (key, index, counts), count, rows, table_rows, _BLOCK)
+    launch_kernel(
+        kernel.count_edges, grid, (key, index, counts, edges[0] if skips else None), count, rows, table_rows, _BLOCK
+    )
     launch_kernel(kernel.allot_ranges, (rows // _BLOCK + 1, 1), (counts, bounds, valid), rows, _BLOCK)
     private.assert_async(valid, _OUT_OF_RANGE)
     launch_kernel(kernel.place_edges, grid, (key, index, counts, *edges), count, rows, _BLOCK)
@@ -63,5 +69,7 @@ def _launch(key: Tensor, index: Tensor, rows: int, table_rows: int) -> list[Tens
 
 
 sort_edges = define_op(
-    "sort_edges(Tensor key, Tensor index, SymInt rows, SymInt table_rows) -> Tensor[]", _launch, _allocate
+    "sort_edges(Tensor key, Tensor index, SymInt rows, SymInt table_rows, bool skips=False) -> Tensor[]",
+    _launch,
+    _allocate,
 )

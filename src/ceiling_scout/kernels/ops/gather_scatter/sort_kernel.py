@@ -28,13 +28,20 @@ def _in_range(Values, edge, edges, rows):
 
 
 @triton.jit(do_not_specialize=["edges", "rows", "table_rows"])
-def count_edges(Key, Index, Counts, edges, rows, table_rows, BLOCK: tl.constexpr):
-    """Counts starts as zeros. It gets each key's degree, and two places further, whether any edge is out of range."""
+def count_edges(Key, Index, Counts, SortedKey, edges, rows, table_rows, BLOCK: tl.constexpr):
+    """Counts starts as zeros. It gets each key's degree, and two places further, whether any edge is out of range.
+
+    If SortedKey is given, a key of -1 skips its edge. It is cleared, since the others will then not fill it.
+    """
     edge = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     key, has_key = _in_range(Key, edge, edges, rows)
     _, has_index = _in_range(Index, edge, edges, table_rows)
     tl.atomic_add(Counts + key, 1, has_key, sem="relaxed")
-    tl.store(Counts + rows + 1 + 0 * edge, 1, (edge < edges) & ~(has_key & has_index))
+    is_bad = (edge < edges) & ~(has_key & has_index)
+    if SortedKey is not None:
+        tl.store(SortedKey + edge, -1, edge < edges)
+        is_bad &= key != -1
+    tl.store(Counts + rows + 1 + 0 * edge, 1, is_bad)
 
 
 @triton.jit(do_not_specialize=["rows"])
