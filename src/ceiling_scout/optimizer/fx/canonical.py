@@ -54,6 +54,8 @@ def _respell(node: Node) -> None:
         fx.remove([node])
     elif node.op == "call_method" and node.target in _COMPARISONS:
         node.target = str(node.target).strip("_")
+    elif node.target is torch.ops.aten.sym_size.int:  # as Dynamo reads a size that it has found equal to another
+        node.op, node.target = "call_method", "size"
     elif isinstance(node.target, OpOverloadPacket) and node.target in _ATTRIBUTES:
         node.target, node.args = getattr, (*node.args, _ATTRIBUTES[node.target])
 
