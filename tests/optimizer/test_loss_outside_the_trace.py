@@ -75,3 +75,17 @@ def test_trls_fused_head_computes_no_padding(monkeypatch):
     losses = [each(**batch).loss for each in (forward, model)]
     torch.testing.assert_close(*((loss, torch.autograd.grad(loss, weights)) for loss in losses))
     assert forward.remedies[0].summary()
+
+
+def test_trls_defaults_lose_their_padding():
+    """With checkpoints, Dynamo reads the mask's length by `aten.sym_size`."""
+    utils = pytest.importorskip("trl.trainer.utils")
+    lora = peft.LoraConfig(r=8, target_modules="all-linear", task_type="CAUSAL_LM")
+    model, batch = peft.get_peft_model(decoder(dtype=torch.float32), lora).train(), texts([7, 3, 5])
+    model.enable_input_require_grads()
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    utils.add_fused_lm_head(model.get_base_model())
+    batch |= {"labels": batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100), "fused_lm_head": True}
+    forward = RemediedForward(model, ["unpad"], strict=True)
+    torch.testing.assert_close(forward(**batch, use_cache=False).loss, model(**batch).loss)
+    assert forward.remedies[0].summary()
