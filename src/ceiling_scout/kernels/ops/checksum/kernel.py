@@ -10,13 +10,15 @@ COLUMNS = tl.constexpr(3)
 
 
 @triton.jit
-def _sum_of_tiles(Words, Factors, length, first, last, BLOCK: tl.constexpr):
-    lane = tl.arange(0, BLOCK)
-    total = tl.zeros((BLOCK,), tl.int64)
-    for tile in range(first, last):
-        index = tile * BLOCK + lane
-        total += tl.load(Words + index, index < length, 0).to(tl.int64) * tl.load(Factors + BLOCK + tile)
-    return tl.sum(total * tl.load(Factors + lane))
+def _tiles_and_sum(Words, Factors, length, first, BLOCK: tl.constexpr, TILES: tl.constexpr):
+    """All the loads come first, so that they are in flight together."""
+    lane, by_lane, tiles = tl.arange(0, BLOCK), tl.zeros((BLOCK,), tl.int64), ()
+    for tile in tl.static_range(TILES):
+        index = (first + tile) * BLOCK + lane
+        tiles = tiles + (tl.load(Words + index, index < length, 0),)  # noqa: RUF005
+    for tile in tl.static_range(TILES):
+        by_lane += tiles[tile].to(tl.int64) * tl.load(Factors + BLOCK + first + tile)
+    return tiles, tl.sum(by_lane * tl.load(Factors + lane))
 
 
 @triton.jit
@@ -25,13 +27,14 @@ def checksum(Owners, Table, Factors, Sums, BLOCK: tl.constexpr, TILES: tl.conste
     Row = Table + row * COLUMNS
     address, length = tl.load(Row), tl.load(Row + 1)
     first = (tl.program_id(0) - tl.load(Row + 2)) * TILES
-    last = tl.minimum(first + TILES, (length + BLOCK - 1) // BLOCK)
     if (address & 15 | length & 3) == 0:
         # The length is a multiple already; shown so, loads are 16 bytes wide.
         Aligned = tl.multiple_of(address.to(tl.pointer_type(tl.int32)), 16)
-        total = _sum_of_tiles(Aligned, Factors, length // 4 * 4, first, last, BLOCK)
+        total = _tiles_and_sum(Aligned, Factors, length // 4 * 4, first, BLOCK, TILES)[1]
     else:
-        total = _sum_of_tiles(address.to(tl.pointer_type(tl.int32)), Factors, length, first, last, BLOCK)
+        total = tl.zeros((), tl.int64)
+        for tile in range(TILES):  # in turn, so that this rare branch sets no register count
+            total += _tiles_and_sum(address.to(tl.pointer_type(tl.int32)), Factors, length, first + tile, BLOCK, 1)[1]
     tl.atomic_add(Sums + row, total, sem="relaxed")
 
 
@@ -49,13 +52,8 @@ def recast(
     Words, length = tl.multiple_of(tl.load(Row).to(tl.pointer_type(tl.int32)), 16), tl.load(Row + 2) // 8 * 8
     Copy = tl.multiple_of(tl.load(Row + 1).to(tl.pointer_type(Like.dtype.element_ty)), 16)
     first, lane = (tl.program_id(0) - tl.load(Row + 3)) * TILES, tl.arange(0, BLOCK)
-    before, by_lane, held = tl.load(Sums + tl.program_id(0)), tl.zeros((BLOCK,), tl.int64), ()
-    for tile in tl.static_range(TILES):
-        index = (first + tile) * BLOCK + lane
-        held = held + (tl.load(Words + index, index < length, 0),)  # noqa: RUF005
-    for tile in tl.static_range(TILES):
-        by_lane += held[tile].to(tl.int64) * tl.load(Factors + BLOCK + first + tile)
-    total = tl.sum(by_lane * tl.load(Factors + lane))
+    before = tl.load(Sums + tl.program_id(0))
+    held, total = _tiles_and_sum(Words, Factors, length, first, BLOCK, TILES)
     if Totals is not None:
         tl.atomic_add(Totals + tl.load(Slots + row), total, sem="relaxed")
     if (total != before) | (is_first != 0):

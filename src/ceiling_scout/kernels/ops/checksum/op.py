@@ -18,7 +18,7 @@ from torch import Tensor
 from ceiling_scout.kernels.runtime.device import can_launch, next_power_of_two
 
 BLOCK = 2048  # words in a tile
-TILES = 32  # that one program reads
+TILES = 4  # that one program reads
 NUM_WARPS = 4
 REFERENCE_TILES = 2048  # taken at a time, which bounds the temporaries
 
@@ -94,7 +94,7 @@ def _is_whole_words(tensor: Tensor) -> bool:
 
 def random_factors(words: int, device: torch.device) -> Tensor:
     """Those of the places in a tile, and then those of the tiles."""
-    return _random_odd(next_power_of_two(BLOCK + words // BLOCK + 1), device)
+    return _random_odd(next_power_of_two(BLOCK + words // BLOCK + TILES), device)
 
 
 @functools.cache

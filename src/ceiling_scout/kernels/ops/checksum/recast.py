@@ -7,9 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ceiling_scout.kernels.ops.checksum.op import BLOCK, random_factors
+from ceiling_scout.kernels.ops.checksum.op import BLOCK, NUM_WARPS, TILES, random_factors
 
-TILES, NUM_WARPS = 4, 8  # of one program
 ALIGNMENT = 64  # values, for each copy among joined ones
 
 
@@ -34,7 +33,7 @@ class Recast:
         rows[:, 3] = programs.cumsum() - programs
         owners = np.arange(len(rows), dtype=np.int32).repeat(programs)
         self._owners, self._table = (torch.from_numpy(each).to(device) for each in (owners, rows))
-        self._factors = random_factors(int(rows[:, 2].max()) + BLOCK * TILES, device)
+        self._factors = random_factors(int(rows[:, 2].max()), device)
         self._sums = torch.empty_like(self._owners, dtype=torch.int64)
         self.readers: list[Callable[[], bool]] = []  # for its users: each says whether it may still read the copies
         self._launch(self._sums, is_first=True)
