@@ -136,6 +136,7 @@ GEMV = Pattern(
 LORA = Pattern("lora", None, "lora", max_width=256)  # the width is the rank
 LORA_DROPOUT = Pattern("lora-dropout", None, "lora-dropout")
 FROZEN_CAST = Pattern("frozen-cast", None, "cast-once")
+EMBEDDING = Pattern("embedding", None, "embedding-gradient", min_rows=1024)
 AUTOCAST_LINEAR = Pattern("autocast-linear", None, "float32-gradients")
 SHARED_INPUT = Pattern("shared-input", None, "merged-projections", aligned=("outputs",))
 

@@ -187,6 +187,7 @@ CASES = [
     ("decode-attention", decode_attention, False, "scout.decode_attention"),
     ("padded-gemm", lambda self, x: self.odd(x), True, "padded_linear"),
     ("float32-gradients", autocast_layer, True, "merged_linear"),
+    ("embedding-gradient", lambda self, x: x + F.embedding(x.argmax(-1), self.first.weight), True, "look_up"),
     ("batched-weights", shifted_vectors, False, "torch.cat"),
     ("fused-loss", loss, True, "layer_and_loss"),
 ]
@@ -199,6 +200,7 @@ def any_size_pays(monkeypatch):
     monkeypatch.setattr(gemm_epilogue, "MIN_CONCATENATED", 1)
     round_as_a_gpu_does(monkeypatch)
     monkeypatch.setattr(catalog, "GATHER_SCATTER", replace(catalog.GATHER_SCATTER, min_values=1))
+    monkeypatch.setattr(catalog, "EMBEDDING", replace(catalog.EMBEDDING, min_rows=1))
     monkeypatch.setattr(launch, "tiling_for", lambda *_, **__: "any")
     monkeypatch.setattr(launch, "tiling_for_operands", lambda *_: None)
 

@@ -332,6 +332,12 @@ def _gather_scatter_backward(
     return cost_of("gather-scatter", 2 * carried * len(grads), reads, grads)
 
 
+@FORMULAS.of("ceiling_scout::embedding_gradient", "total ids rows")
+def _embedding_gradient(total: Tensor, ids: Tensor, rows: Tensor) -> Cost:
+    reached = part_of(total, rows.elements)
+    return cost_of("gather-scatter", rows.elements, (reached, ids, rows), [reached])
+
+
 @FORMULAS.of("ceiling_scout::sort_edges", "key index rows")
 def _sort_edges(key: Tensor, index: Tensor, rows: int) -> Cost:
     results = [Tensor((3, key.elements), "int32"), Tensor((rows + 1, 2), "int32")]

@@ -53,6 +53,7 @@ PIPELINE = [
     "torch-compile",
     "cuda-graph",
     "fused-loss",  # lazy logits can pass through no compiler or CUDA graph, so its `build` comes after theirs
+    "embedding-gradient",  # of the tables that the loss does not share
     "float32-gradients",  # of the linear layers that all the others have left
     "static-cache",
 ]
