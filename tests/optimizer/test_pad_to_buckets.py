@@ -1,6 +1,7 @@
 """`pad-to-buckets` gives eager's values at every position, whatever the masks are, or leaves the lengths alone."""
 
 import copy
+import random
 
 import pytest
 import torch
@@ -165,18 +166,22 @@ LEFT_ALONE = {
 }
 
 
-@pytest.mark.parametrize("name", EXTENDED | LEFT_ALONE)
-def test_the_filler_reaches_no_result(name):
-    model = Formula((EXTENDED | LEFT_ALONE)[name]).to(DEVICE, torch.float64)
-    eager = copy.deepcopy(model)
+def compared_with_eager(model, lengths):
+    eager = copy.deepcopy(model.to(DEVICE, torch.float64))
     forward, _ = remedied(model, ["pad-to-buckets"])
-    for length in (5, 11, 16, 19):
+    for length in lengths:
         ids, found = torch.randint(20, (3, length), device=DEVICE), []
         for each in (model, eager):
             output = each(ids)
             found.append([output, torch.autograd.grad(output.sin().sum(), list(each.parameters()), allow_unused=True)])
         torch.testing.assert_close(*found)
-    assert bool(forward.remedies[0].summary()) == (name in EXTENDED), forward.remedies[0].obstacle()
+    return forward.remedies[0]
+
+
+@pytest.mark.parametrize("name", EXTENDED | LEFT_ALONE)
+def test_the_filler_reaches_no_result(name):
+    remedy = compared_with_eager(Formula((EXTENDED | LEFT_ALONE)[name]), lengths=(5, 11, 16, 19))
+    assert bool(remedy.summary()) == (name in EXTENDED), remedy.obstacle()
 
 
 @pytest.mark.parametrize("rate", [0.0, 0.5])
@@ -200,3 +205,29 @@ def test_a_new_cache_follows_a_changed_config():
         model.config.num_layers = model.decoder.config.num_layers = layers
         with torch.no_grad():
             assert len(model(**batch).past_key_values) == len(copy.deepcopy(model)(**batch).past_key_values) == layers
+
+
+STEPS = [
+    lambda m, x: x[:, 1:],
+    lambda m, x: x[:, :-1],
+    lambda m, x: x[:, :12],
+    lambda m, x: x.cumsum(1),
+    lambda m, x: x + x.sum(1, keepdim=True) / 9,
+    lambda m, x: F.pad(x, (0, 0, 1, 2), value=0.5),
+    lambda m, x: torch.cat([x[:, :2], x], 1),
+    lambda m, x: torch.stack([x, x.sin()], 2).flatten(1, 2),
+    lambda m, x: scores(x).softmax(-1) @ x,
+    lambda m, x: scores(x).tril() @ x / 9,
+    lambda m, x: F.scaled_dot_product_attention(x, x[:, 1:], x[:, 1:]),
+    lambda m, x: F.conv1d(x.mT, m.conv.weight, padding=2).mT,
+    lambda m, x: x[:, -torch.arange(x.shape[1], device=DEVICE)],
+    lambda m, x: x.transpose(0, 1).reshape(-1, 4).tanh().view(-1, len(x), 4).transpose(0, 1),
+    lambda m, x: x.reshape(-1, 4).softmax(-1).view(x.shape),
+    lambda m, x: written(x, slice(None, 2)),
+]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_chains_of_ops_give_eagers_results(seed):
+    first, second, third = random.Random(seed).choices(STEPS, k=3)
+    compared_with_eager(Formula(lambda m, x, ids: 2 * third(m, second(m, first(m, x)))), lengths=(11, 13, 19))

@@ -36,7 +36,7 @@ _SIZED: dict[str, tuple[slice, str]] = {
     **dict.fromkeys(("getitem", "setitem"), (slice(1, 2), "")),
 }
 _PRODUCTS = frozenset({"matmul", "bmm", "baddbmm"})
-_WEIGHING = fx.CASTS | RESHAPES | {"dropout", "mul", "masked_fill"}  # finite slopes at zero
+_WEIGHING = fx.CASTS | RESHAPES | {"dropout", "mul", "masked_fill", "getitem"}  # finite slopes at zero
 
 
 class Exclusion:
@@ -148,7 +148,9 @@ class Exclusion:
         place, default = tokenwise.ALONG[name.rstrip("_")]
         along = node.args[place] if len(node.args) > place else node.kwargs.get("dim", node.kwargs.get("axis", default))
         runs, is_whole = self._filler.runs(x), along in (None, (), [])
-        dims = list(range(len(runs))) if is_whole else list(along) if isinstance(along, tuple | list) else [along]
+        dims: list[Any] = (
+            list(range(len(runs))) if is_whole else list(along) if isinstance(along, tuple | list) else [along]
+        )
         if len(node.all_input_nodes) > 1 or not all(type(dim) is int for dim in dims):
             return False
         if not any(runs[dim] for dim in dims):

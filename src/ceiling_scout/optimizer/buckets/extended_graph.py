@@ -61,7 +61,7 @@ class ExtendedGraph:
             for node in nodes[len(inputs) : -1]:
                 (of_edges if node.target is reduce_messages else exclusion).apply_to(node)
         if sympy.false in filler.conditions:
-            raise NotExtensible("a reshape mixes positions")
+            raise NotExtensible("it reshapes across positions, or shifts a causal mask")
         symbols = {_expression(node): place for place, node in enumerate(inputs) if _expression(node) is not None}
         self._symbols = {**dict.fromkeys(lengths, 0), **symbols}
         self._conditions, self._count = filler.conditions - {sympy.true}, len(lengths)
