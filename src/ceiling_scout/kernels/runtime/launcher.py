@@ -56,4 +56,5 @@ def _pickers(kernel: Any, tensors: int, scalars: int) -> tuple[_Picker, _Picker]
     is_size = triton.unspecialized(kernel)[tensors:]
     assert len(is_size) == scalars
     constants, sizes = ([place for place, each in enumerate(is_size) if each == wanted] for wanted in (False, True))
-    return operator.itemgetter(*constants), operator.itemgetter(*sizes, sizes[0])  # two at least, so that it is a tuple
+    of_sizes = operator.itemgetter(*sizes, sizes[0]) if sizes else lambda _: (0,)  # two at least, so that it is a tuple
+    return operator.itemgetter(*constants), of_sizes

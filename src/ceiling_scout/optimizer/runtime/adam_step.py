@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ceiling_scout.compat.torch import CompileContext, TensorGuards, foreach_add_
-from ceiling_scout.kernels.ops.adam.op import AdamLaunch, Clip
+from ceiling_scout.kernels.ops.adam.op import MAX_TABLES, AdamLaunch, Clip
 from ceiling_scout.kernels.runtime.device import is_capturing
 
 Group = dict[str, Any]
@@ -36,6 +36,9 @@ class AdamStep:
         self._sizes = np.array([tensor.nbytes for tensor in tensors])
         self._counts_on_device = bool(group["fused"])
         self._addresses, self._table = [list[int]()] * 5, np.zeros((5, len(columns[0])), np.int64)
+        self._checked: dict[
+            tuple[int, ...], tuple[np.ndarray, list[Tensor]]
+        ] = {}  # tables, by the gradients' addresses
         kinds = defaultdict(list)
         for index, weight in enumerate(columns[0]):
             kinds[weight.device, weight.dtype].append(index)
@@ -82,6 +85,11 @@ class AdamStep:
         moved = [index for index, column in enumerate(addresses) if column != self._addresses[index]]
         if not moved:
             return True
+        if moved == [1] and (known := self._checked.get(tuple(addresses[1]))):
+            self._addresses, self._table = addresses, known[0]
+            for (_, launch), on_device in zip(self._launches, known[1], strict=True):
+                launch.table = on_device
+            return True
         if moved != [1] and not self._guards.check(*_flat(columns)):
             return False
         table = self._table.copy()
@@ -91,7 +99,10 @@ class AdamStep:
             return False
         for rows, launch in self._launches:
             launch.point_at(table.T[rows])
+        if moved != [1] or len(self._checked) >= MAX_TABLES:
+            self._checked.clear()
         self._addresses, self._table = addresses, table
+        self._checked[tuple(addresses[1])] = table, [launch.table for _, launch in self._launches]
         return True
 
 

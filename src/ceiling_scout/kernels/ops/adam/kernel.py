@@ -9,7 +9,7 @@ import triton.language as tl
 COLUMNS = tl.constexpr(7)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["rows", "log_beta1", "log_beta2"])
 def adam_advance(Table, Corrections, FoundInf, rows, log_beta1, log_beta2, BLOCK: tl.constexpr):
     """Count the step on the device, and work out each row's two bias corrections."""
     row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
@@ -61,9 +61,9 @@ def _update(Like, addresses, index, mask, clip, stores_clipped, GradScale, steps
     tl.store(ExpAvgSq, exp_avg_sq, mask)
 
 
-@triton.jit(do_not_specialize=["stores_clipped"])
+@triton.jit(do_not_specialize=range(7, 18))  # all but the tensors and BLOCK
 def adam_update(
-    Like, Owners, Table, Corrections, Norm, max_norm, stores_clipped, GradScale, FoundInf, grad_sign, coupled_decay,
+    Like, Owners, Table, Corrections, Norm, GradScale, FoundInf, max_norm, stores_clipped, grad_sign, coupled_decay,
     decay_factor, one_minus_beta1, beta2, one_minus_beta2, step_size, correction, eps, BLOCK: tl.constexpr,
 ):  # fmt: skip
     row = tl.load(Owners + tl.program_id(0))

@@ -13,12 +13,16 @@ from torch import Tensor
 
 from ceiling_scout.compat import torch as private
 from ceiling_scout.kernels.runtime.device import can_launch
+from ceiling_scout.kernels.runtime.launcher import kernels_in, launch_kernel
 
 # Not tuned at run time: the kernel works in place, so no trial could be repeated.
 BLOCK, NORM_BLOCK = 2048, 8192
 NUM_WARPS = 8
 MAX_UNPINNED_BYTES = 2**16  # CUDA copies that much at once, and lets the host go on
 ROWS = 128  # step counters that one program advances
+
+MAX_TABLES = 64  # gradients come back to the same addresses, such as those of each CUDA graph
+_KERNELS = "ceiling_scout.kernels.ops.adam.kernel"
 
 Row = Sequence[Tensor]  # a weight, its gradient and its moments: dense, and alike in device, dtype and strides
 
@@ -74,7 +78,7 @@ class _TableLaunch:
         table = torch.from_numpy(self._rows)
         if self._like.is_cuda and table.nbytes > MAX_UNPINNED_BYTES:
             table = table.pin_memory()
-        self._table = table.to(self._like.device, non_blocking=True)
+        self.table = table.to(self._like.device, non_blocking=True, copy=True)
 
     def _on_device(self) -> AbstractContextManager[object]:
         is_elsewhere = self._like.is_cuda and self._like.get_device() != torch.cuda.current_device()
@@ -86,20 +90,21 @@ class NormLaunch(_TableLaunch):
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         super().__init__(tensors, NORM_BLOCK)
-        self._addresses: list[int] = []
+        self._tables: dict[tuple[int, ...], Tensor] = {}
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def __call__(self, addresses: list[int]) -> Tensor:
-        from ceiling_scout.kernels.ops.adam.kernel import block_norms
-
-        if addresses != self._addresses:
+        if (table := self._tables.get(key := tuple(addresses))) is None:
+            if len(self._tables) >= MAX_TABLES:
+                self._tables.clear()
             self.point_at(np.array(addresses)[:, None])
-            self._addresses = addresses
+            table = self._tables[key] = self.table
         norms = torch.empty_like(self._owners, dtype=torch.float32)
         with self._on_device():
-            block_norms[norms.shape](self._like, self._owners, self._table, norms, NORM_BLOCK, num_warps=NUM_WARPS)
+            tensors = self._like, self._owners, table, norms
+            launch_kernel(kernels_in(_KERNELS).block_norms, (len(norms), 1), tensors, NORM_BLOCK, num_warps=NUM_WARPS)
         return torch.linalg.vector_norm(norms)
 
 
@@ -116,8 +121,7 @@ class AdamLaunch(_TableLaunch):
 
         `grad_scale` and `found_inf` are a `GradScaler`'s. A `clip` is applied first.
         """
-        from ceiling_scout.kernels.ops.adam import kernel
-
+        kernel = kernels_in(_KERNELS)
         (beta1, beta2), lr, decay = settings["betas"], settings["lr"], settings["weight_decay"]
         coupled_decay, decay_factor = (0, 1 - lr * decay) if settings["decoupled_weight_decay"] else (decay, 1)
         factors = (-1 if settings["maximize"] else 1, coupled_decay, decay_factor, 1 - beta1, beta2, 1 - beta2)
@@ -128,11 +132,13 @@ class AdamLaunch(_TableLaunch):
         with self._on_device():
             if step is None:
                 logs = (math.log(max(beta, sys.float_info.min)) for beta in (beta1, beta2))
-                kernel.adam_advance[(-(-rows // ROWS),)](self._table, self._corrections, found_inf, rows, *logs, ROWS)
-            kernel.adam_update[(len(self._owners),)](
-                self._like, self._owners, self._table, self._corrections if step is None else None,
-                norm, max_norm, int(is_stored), grad_scale,
-                found_inf, *map(float, (*factors, *corrected, settings["eps"])), BLOCK, num_warps=NUM_WARPS,
+                tensors = self.table, self._corrections, found_inf
+                launch_kernel(kernel.adam_advance, (-(-rows // ROWS), 1), tensors, rows, *logs, ROWS)
+            corrections = self._corrections if step is None else None
+            launch_kernel(
+                kernel.adam_update, (len(self._owners), 1),
+                (self._like, self._owners, self.table, corrections, norm, grad_scale, found_inf), float(max_norm),
+                int(is_stored), *map(float, (*factors, *corrected, settings["eps"])), BLOCK, num_warps=NUM_WARPS,
             )  # fmt: skip
 
 

@@ -16,11 +16,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ceiling_scout.kernels.runtime.device import can_launch, next_power_of_two
+from ceiling_scout.kernels.runtime.launcher import kernels_in, launch_kernel
 
 BLOCK = 2048  # words in a tile
 TILES = 4  # that one program reads
 NUM_WARPS = 4
 REFERENCE_TILES = 2048  # taken at a time, which bounds the temporaries
+KERNELS = "ceiling_scout.kernels.ops.checksum.kernel"
 
 _LAYOUT = Tensor.data_ptr, attrgetter("nbytes"), Tensor.is_contiguous  # an address also tells the device
 
@@ -76,11 +78,10 @@ class _Launch:
     def __call__(self, tensors: Sequence[Tensor]) -> Tensor:
         sums = torch.zeros(len(tensors), dtype=torch.int64, device=self._device)
         if self._programs:
-            from ceiling_scout.kernels.ops.checksum import kernel
-
+            tables = self._owners, self._table, self._factors, sums
             with torch.cuda.device(self._device) if sums.is_cuda else nullcontext():
-                kernel.checksum[(self._programs,)](
-                    self._owners, self._table, self._factors, sums, BLOCK, TILES, num_warps=NUM_WARPS
+                launch_kernel(
+                    kernels_in(KERNELS).checksum, (self._programs, 1), tables, BLOCK, TILES, num_warps=NUM_WARPS
                 )
         for index in self._by_reference:
             sums[index] = reference(tensors[index])

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ceiling_scout.kernels.ops.checksum.op import BLOCK, NUM_WARPS, TILES, random_factors
+from ceiling_scout.kernels.ops.checksum.op import BLOCK, KERNELS, NUM_WARPS, TILES, random_factors
+from ceiling_scout.kernels.runtime.launcher import kernels_in, launch_kernel
 
 ALIGNMENT = 64  # values, for each copy among joined ones
 
@@ -53,12 +54,11 @@ class Recast:
         self, sums: Tensor, totals: Tensor | None = None, slots: Tensor | None = None, *, is_first: bool = False,
         copies: bool = True,
     ) -> None:  # fmt: skip
-        from ceiling_scout.kernels.ops.checksum.kernel import recast
-
+        tensors = self.copies[0], self._owners, self._table, self._factors, sums, totals, slots
         with torch.cuda.device(self._sums.device) if self._sums.is_cuda else nullcontext():
-            recast[(len(self._sums),)](
-                self.copies[0], self._owners, self._table, self._factors, sums, totals, slots, int(is_first),
-                int(copies), BLOCK, TILES, num_warps=NUM_WARPS,
+            launch_kernel(
+                kernels_in(KERNELS).recast, (len(sums), 1), tensors, int(is_first), int(copies), BLOCK, TILES,
+                num_warps=NUM_WARPS,
             )  # fmt: skip
 
 
