@@ -8,7 +8,7 @@ the values that go with its run, and none changes hands.
 import triton
 import triton.language as tl
 
-from ceiling_scout.kernels.common.pdl_kernel import pdl_launch_dependents, pdl_wait, prefetch
+from ceiling_scout.kernels.common.pdl_kernel import pdl_launch_dependents, pdl_wait
 from ceiling_scout.kernels.ops.gemv.layers_kernel import finish, load_residual, locate, prefetch_vectors, row_statistics
 
 
@@ -51,7 +51,7 @@ def _load_runs(Vector, STEP: tl.constexpr, K: tl.constexpr, BITS: tl.constexpr, 
 @triton.jit
 def _load_block(
     W, Scales, first, size, STEP: tl.constexpr, K: tl.constexpr, BITS: tl.constexpr, BLOCK_N: tl.constexpr,
-    THREADS: tl.constexpr, is_wanted=True,
+    THREADS: tl.constexpr,
 ):  # fmt: skip
     """Weights and their scales. Quantized ones are padded to whole tiles."""
     GROUPS: tl.constexpr = (K + 127) // 128
@@ -64,11 +64,11 @@ def _load_block(
     if BITS == 4:
         start = tl.multiple_of(first // 64 * (GROUPS * 64) + first % 64, BLOCK_N)
         W += start * 16 + (word // 16 * 1024 + word % 16) + row * 16
-        weights = tl.load(W, (word < GROUPS * 16) & is_wanted, 0, eviction_policy="evict_first")
+        weights = tl.load(W, word < GROUPS * 16, 0, eviction_policy="evict_first")
         Scales += start + thread // 4 * 64 + tl.arange(0, 4)[:, None]
         pieces = ()
         for four in tl.static_range(0, BLOCK_N, 4):
-            pieces += (tl.load(Scales + four, (thread < GROUPS * 4) & is_wanted, 0),)
+            pieces += (tl.load(Scales + four, thread < GROUPS * 4, 0),)
         scales = _interleaved(pieces).reshape(4, THREADS, BLOCK_N // 4).permute(2, 0, 1).reshape(BLOCK_N, THREADS)
     elif BITS == 8:
         W += first * (GROUPS * 32) + row * (GROUPS * 32) + word
@@ -82,29 +82,17 @@ def _load_block(
 
 
 @triton.jit
-def _boosted(x):
-    """Masked in place, an INT4 code is a subnormal float32. x is scaled to make up for that, and so is its sum."""
-    boost = ((127 + 64 - tl.arange(0, 32)[None, None, :] // 2 % 4 * 4) << 23).to(tl.float32, bitcast=True)
-    return x * boost, tl.sum(x, 2) * 2.0**44
-
-
-@triton.jit
-def _int4_products(block, inputs):
-    """Rows x threads. They lack the matrix's factor, and are 2^44 times too large."""
-    words, scales = block[0].to(tl.uint32, bitcast=True), block[1]
-    halves = tl.join(words, words >> 16)
-    codes = tl.join(tl.join(halves & 0xF, halves & 0xF00), tl.join(halves & 0xF0, halves & 0xF000))
-    codes = codes.permute(0, 1, 3, 4, 2).reshape(scales.shape[0], scales.shape[1], 32).to(tl.float32, bitcast=True)
-    scale, offset = (scales << 16).to(tl.float32, bitcast=True), (scales & -65536).to(tl.float32, bitcast=True)
-    return tl.sum(codes * inputs[0], 2) * scale + offset * inputs[1]
-
-
-@triton.jit
 def _products(block, x, BITS: tl.constexpr):
-    """Rows x threads."""
+    """Rows x threads. Those of INT4 lack the matrix's factor, and are 2^44 times too large."""
     weights, scales = block
-    if BITS == 4:
-        sums = _int4_products(block, _boosted(x))
+    if BITS == 4:  # masked in place, a code is a subnormal float32, and x is scaled to make up for that
+        words = weights.to(tl.uint32, bitcast=True)
+        halves = tl.join(words, words >> 16)
+        codes = tl.join(tl.join(halves & 0xF, halves & 0xF00), tl.join(halves & 0xF0, halves & 0xF000))
+        codes = codes.permute(0, 1, 3, 4, 2).reshape(weights.shape[0], x.shape[1], 32).to(tl.float32, bitcast=True)
+        boost = ((127 + 64 - tl.arange(0, 32)[None, None, :] // 2 % 4 * 4) << 23).to(tl.float32, bitcast=True)
+        scale, offset = (scales << 16).to(tl.float32, bitcast=True), (scales & -65536).to(tl.float32, bitcast=True)
+        sums = tl.sum(codes * (x * boost), 2) * scale + offset * (tl.sum(x, 2) * 2.0**44)
     elif BITS == 8:  # likewise a code is moved to where it reads 2^120 times too small
         tops = tl.join(tl.join(weights << 24, weights << 8), tl.join(weights << 16, weights))
         codes = ((tops >> 4) & -0x78100000).reshape(weights.shape[0], x.shape[1], 16).to(tl.float32, bitcast=True)
@@ -112,84 +100,6 @@ def _products(block, x, BITS: tl.constexpr):
     else:
         sums = tl.sum(weights.to(tl.float32).reshape(weights.shape[0], x.shape[1], x.shape[2]) * x, 2) * scales
     return sums
-
-
-@triton.jit
-def _prefetch_block(
-    W, Scales, first, STEP: tl.constexpr, K: tl.constexpr, BLOCK_N: tl.constexpr, THREADS: tl.constexpr
-):
-    GROUPS: tl.constexpr = (K + 127) // 128
-    thread = STEP * THREADS + tl.arange(0, THREADS)
-    start = first.to(tl.int64) // 64 * (GROUPS * 64) + first % 64 + tl.minimum(thread // 4, GROUPS - 1) * 64
-    for row in tl.static_range(0, BLOCK_N, 2):
-        prefetch(W + (start + row) * 16 + thread % 4 * 8)
-    prefetch(Scales + start)
-
-
-@triton.jit(do_not_specialize=["is_settled", "span", "prefetched"])
-def looped_gemv(
-    X, Weights, Scales, Factor, Biases, Ys, sizes, NormWeight, NormBias, Residual, eps, is_settled, span, prefetched,
-    K: tl.constexpr, BITS: tl.constexpr, NORM: tl.constexpr, BIASED: tl.constexpr, ACTIVATION: tl.constexpr,
-    GATED: tl.constexpr, BLOCK_N: tl.constexpr, THREADS: tl.constexpr, STEPS: tl.constexpr, USE_PDL: tl.constexpr,
-):  # fmt: skip
-    """For INT4, where preparing x costs as much as a tile does. A program keeps x in registers for `span` rows."""
-    RUN: tl.constexpr = 128 // BITS
-    row = tl.program_id(1)
-    layer, W, Y, size, before, first = locate(tl.program_id(0), Weights, Ys, sizes, span)
-    end = tl.minimum(first + span, size)
-    if is_settled == 0:
-        pdl_wait(USE_PDL)
-    pdl_launch_dependents(USE_PDL)
-    blocks = ()
-    for part in tl.static_range(1 + GATED):
-        for step in tl.static_range(STEPS):
-            blocks += (_load_block(W, Scales, before + part * size + first, size, step, K, BITS, BLOCK_N, THREADS),)
-    if USE_PDL:
-        for start in tl.range(first + BLOCK_N, tl.minimum(first + prefetched, end), BLOCK_N, num_stages=1):
-            for part in tl.static_range(1 + GATED):
-                for step in tl.static_range(STEPS):
-                    _prefetch_block(W, Scales, before + part * size + start, step, K, BLOCK_N, THREADS)
-    factor = tl.load(Factor) * 2.0**-44
-    prefetch_vectors(NormWeight, NormBias, Biases, sizes, K, BIASED, USE_PDL)
-    pdl_wait(USE_PDL)
-
-    X += row * K
-    IS_DEFERRED: tl.constexpr = NORM == "rms" and NormBias is None
-    if NORM != "" and not IS_DEFERRED:
-        mean, rstd = row_statistics(X, eps, K, NORM)
-    inputs, squares = (), 0.0
-    for step in tl.static_range(STEPS):
-        x = _load_runs(X, step, K, BITS, THREADS).to(tl.float32)
-        if IS_DEFERRED:
-            squares += tl.sum(x * x, 2)
-        elif NORM != "":
-            k = _column(step * THREADS + tl.arange(0, THREADS)[None, :, None], tl.arange(0, RUN)[None, None, :], BITS)
-            x = tl.where(k < K, (x - mean) * rstd, 0)
-        if NormWeight is not None:
-            x *= _load_runs(NormWeight, step, K, BITS, THREADS).to(tl.float32)
-        if NormBias is not None:
-            x += _load_runs(NormBias, step, K, BITS, THREADS).to(tl.float32)
-        inputs += (_boosted(x),)
-    if IS_DEFERRED:
-        factor /= tl.sqrt(tl.sum(tl.sum(squares, 1)) / K + eps)
-    for start in tl.range(first, end, BLOCK_N, num_stages=1):
-        n, later, coming = start + tl.arange(0, BLOCK_N), start + BLOCK_N, ()
-        for part in tl.static_range(1 + GATED):
-            for step in tl.static_range(STEPS):
-                own = before + part * size + later
-                coming += (_load_block(W, Scales, own, size, step, K, BITS, BLOCK_N, THREADS, later < end),)
-        residual = None if Residual is None else load_residual(Residual, row, n, size, n < size)
-        sums, up_sums = 0.0, 0.0
-        for step in tl.static_range(STEPS):
-            sums += _int4_products(blocks[step], inputs[step])
-            if GATED:
-                up_sums += _int4_products(blocks[STEPS + step], inputs[step])
-        if GATED:
-            y, up = tl.split(tl.sum(tl.join(sums, up_sums), 1) * factor)
-        else:
-            y, up = tl.sum(sums, 1) * factor, None
-        finish(y, up, Y, Biases, residual, layer, row, n, size, n < size, BIASED, ACTIVATION)
-        blocks = coming
 
 
 @triton.jit(do_not_specialize=["is_settled"])

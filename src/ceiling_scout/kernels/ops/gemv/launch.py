@@ -59,8 +59,6 @@ class GemvConfig(NamedTuple):
     block_n: int  # rows of each weight, in a program
     ahead: int  # blocks in flight
     num_warps: int
-    span: int = 0
-    prefetched: int = 0
 
 
 def gemv_config(width: int, bits: int, gated: bool) -> GemvConfig:
@@ -73,29 +71,39 @@ def gemv_config(width: int, bits: int, gated: bool) -> GemvConfig:
     return GemvConfig(max(4 if bits == 4 else 1, 16 // next_power_of_two(ahead) // (1 + gated)), ahead, num_warps)
 
 
-def int4_config(outputs: int, width: int, gated: bool, device: torch.device) -> GemvConfig:
-    """All programs run at once, and leave half of each SM's registers to those of the next kernel."""
-    num_warps = max(1, min(16, next_power_of_two(width) // 1024))
-    programs = num_sms(device) * max(1, 8 // num_warps)
-    span = -(-outputs // (1 + gated) // (4 * programs)) * 4
-    return GemvConfig(4, -(-width // (1024 * num_warps)), num_warps, span, 16)
+def int4_warps(width: int) -> int:
+    """A warp takes 1024 columns at a time."""
+    return min(max(1, next_power_of_two(width) // 1024), 4 if width <= 8192 else 8)
+
+
+def _suits_int4_gemv(x: Tensor, norm: Norm, layers: Layers) -> bool:
+    vectors = [x] if norm.weight is None else [x, norm.weight]
+    return (
+        (layers.bits, len(x), x.shape[1] % 8) == (4, 1, 0)
+        and (norm.kind != "layer" and norm.bias is None)
+        and all(each.dtype == torch.bfloat16 and each.data_ptr() % 16 == 0 for each in vectors)
+        and supports_pdl(x.device)
+    )
+
+
+def _int4_gemv(x: Tensor, norm: Norm, layers: Layers, results: Sequence[Tensor], is_settled: bool) -> None:
+    from ceiling_scout.kernels.ops.gemv.int4_kernel import int4_gemv
+
+    num_warps = int4_warps(x.shape[1])
+    int4_gemv[(sum(layers.sizes) // QUANTIZED_TILE,)](
+        x, *layers.operands(), layers.biases_or(x), tuple(results), layers.sizes, norm.weight, layers.residual, norm.eps,
+        int(is_settled), x.shape[1], bool(norm.kind), layers.biased, layers.activation, layers.gated, num_warps,
+        num_warps=num_warps, **pdl_options(supports_pdl(x.device)),
+    )  # fmt: skip
 
 
 def gemv(x: Tensor, norm: Norm, layers: Layers, results: Sequence[Tensor], is_settled: bool) -> None:
     from ceiling_scout.kernels.ops.gemv import kernel
 
+    if _suits_int4_gemv(x, norm, layers):
+        return _int4_gemv(x, norm, layers, results, is_settled)
     (rows, width), sizes = x.shape, layers.sizes
     config = gemv_config(width, layers.bits, layers.gated)
-    if layers.bits == 4:
-        config = int4_config(sum(sizes), width, layers.gated, x.device)
-    if config.span:
-        kernel.looped_gemv[sum(-(-size // config.span) for size in sizes[: len(results)]), rows](
-            x, *layers.operands(torch.int32), layers.biases_or(x), tuple(results), sizes, norm.weight, norm.bias,
-            layers.residual, norm.eps, int(is_settled), config.span, config.prefetched, width, layers.bits, norm.kind,
-            layers.biased, layers.activation, layers.gated, config.block_n, 32 * config.num_warps, config.ahead,
-            num_warps=config.num_warps, **pdl_options(supports_pdl(x.device)),
-        )  # fmt: skip
-        return
     kernel.gemv[sum(-(-size // config.block_n) for size in sizes[: len(results)]), rows](
         x, *layers.operands(torch.int32), layers.biases_or(x), tuple(results), sizes, norm.weight, norm.bias,
         layers.residual, norm.eps, int(is_settled), width, layers.bits, norm.kind, layers.biased, layers.activation,

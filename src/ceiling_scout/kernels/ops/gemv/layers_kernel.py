@@ -8,7 +8,7 @@ from ceiling_scout.kernels.common.pdl_kernel import pdl_launch_dependents, pdl_w
 
 
 @triton.jit
-def locate(tile, Weights, Ys, sizes, BLOCK_N):
+def locate(tile, Weights, Ys, sizes, BLOCK_N: tl.constexpr):
     """The tile's layer: its number, weight, result and outputs, the outputs of those before, and the tile's first."""
     W, Y, size, layer, ahead = Weights[0], Ys[0], sizes[0], 0, 0
     for index in tl.static_range(1, len(Ys)):

@@ -39,7 +39,7 @@ def _scale_pair(scales, word, SLOT: tl.constexpr, ELEMENT: tl.constexpr, GROUP: 
 
 
 @triton.jit
-def _fma_pairs(a, b, c):
+def fma_pairs(a, b, c):
     return tl.inline_asm_elementwise("fma.rn.bf16x2 $0, $1, $2, $3;", "=r,r,r,r", [a, b, c], tl.uint32, True, 1)
 
 
@@ -61,7 +61,7 @@ def _slot(
     pair, scale = _unscaled_pair(words, SLOT, ELEMENT), _scale_pair(scales, word, SLOT, ELEMENT, GROUP)
     offset = (scales >> 16) * 0x00010001 if ELEMENT == "int4" else (scales & 0) | 0x80008000  # or -0
     if factor is None:
-        pair = _fma_pairs(pair, scale, offset)
+        pair = fma_pairs(pair, scale, offset)
         both = tl.join(pair.to(tl.uint16), (pair >> 16).to(tl.uint16)).to(tl.bfloat16, bitcast=True)
     else:
         low, high = _low(pair) * _low(scale) + _low(offset), _high(pair) * _low(scale) + _low(offset)
