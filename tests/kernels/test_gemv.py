@@ -135,3 +135,31 @@ run(14336, [64], residual=torch.empty(1, 64, dtype=torch.bfloat16))
     assert len(kernels) == 3
     for kernel in kernels:
         assert not kernel["spilled_bytes"] and "evict_first.L2::cache_hint.v4" in kernel["ptx"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("width", [200, 2312, 4096, 14336])
+def test_int4_on_the_tensor_cores(width):
+    weights = [random(80, width, dtype=torch.bfloat16, scale=width**-0.5) for _ in range(3)]
+    x, scale, bias, residual = (
+        random(*each, dtype=torch.bfloat16) + 1 for each in ((1, width), (width,), (80,), (1, 80))
+    )
+    rms = {"norm": "rms", "norm_weight": scale, "eps": 0.1}
+    for count, options in (3, rms), (2, rms | {"activation": "silu", "gated": True}), (1, {"residual": residual}):
+        stacked = quantize_weight(torch.cat(weights[:count]), "int4")
+        found = fused_gemv(x, weights[:count], [bias] * count, format="int4", quantized=stacked[2:], **options)
+        check(x, stacked.dequantize().split(80), [bias] * count, found, **options)
+
+
+def test_int4_compiles_with_each_value_in_its_own_thread():
+    """mma.sync and the shuffles would be wrong if Triton moved values between them."""
+    (kernel,) = compiled_for_hopper("""
+from ceiling_scout.kernels import quantize_weight
+from ceiling_scout.kernels.ops.gemv import launch, op
+launch.supports_pdl = lambda device: True
+weight = torch.ones(16, 4096, dtype=torch.bfloat16)
+op.fused_gemv(weight[:1], [weight], [None], format="int4", quantized=quantize_weight(weight, "int4")[2:])
+""")
+    body = kernel["ptx"].rpartition("mma.sync")[0]
+    assert kernel["name"] == "int4_gemv" and not kernel["spilled_bytes"]
+    assert body.count("mma.sync") == 71 and body.count("shfl.sync") == 16 and "st.shared" not in body

@@ -25,6 +25,7 @@ from ceiling_scout.optimizer.hf import (
     generate,
     live_rows,
     other_batches,
+    prefill,
     static_cache,
 )
 from ceiling_scout.optimizer.hf.model_state import state_of
@@ -779,3 +780,23 @@ def test_int4_leaves_the_prompt_exact(monkeypatch):
     ours, theirs = (each.generate(prompt, **options).logits for each in (model, eager))
     errors = [(found - right).norm() / right.norm() for found, right in zip(ours, theirs, strict=True)]
     assert errors[0] < 0.005 < errors[1] < 0.5
+
+
+def test_an_encoder_that_runs_out_of_memory_runs_again_as_in_eager_mode():
+    model, eager, _ = pair(t5())
+
+    def encode(inputs):
+        raise torch.OutOfMemoryError
+
+    planned(model)._prefill.encode = encode
+    assert_same_tokens(model, eager, tokens(2, 5), max_new_tokens=1)
+    assert any("does not fit" in reason for reason in plan_of(model).notices.reasons)
+
+
+def test_a_prompt_that_keeps_the_gpu_busy_is_not_captured(monkeypatch):
+    model, eager, _ = pair(names=["cuda-graph", "static-cache"], traces_prompts=True)
+    monkeypatch.setattr(prefill, "MIN_UNCAPTURED_WORK", 10 * planned(model)._prefill._weights_for_each_layer)
+    for length in (6, 4):
+        for _ in range(4):
+            assert_same_tokens(model, eager, tokens(2, length), max_new_tokens=1)
+        assert sum(len(runner.replays) for runner in plan_of(model).remedies[0]._runners) == (length == 4)

@@ -155,3 +155,16 @@ def test_a_step_with_all_the_decoding_kernels(graphs):
     forward, _ = remedied(model, [*REMEDIES, *others, "static-cache"])
     assert_generates_alike(model, eager, 2, 4, return_dict_in_generate=True, output_logits=True)
     assert all(remedy.summary() for remedy in forward.remedies)
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "bamba"])
+def test_prompts_of_nearby_lengths_share_a_graph(name, graphs):
+    eager = copy.deepcopy(model := hybrid(name))
+    forward, _ = remedied(model, ["pad-to-buckets", "no-needless-mask", *REMEDIES, "cuda-graph", "static-cache"])
+    for length in (9, 11, 13, 14):
+        results = assert_generates_alike(model, eager, 2, length, return_dict_in_generate=True, output_logits=True)
+    for pair in zip(*(static_cache.tensors_of(each[decode_step.CACHE]) for each in results), strict=True):
+        assert_near(*pair)
+    remedies = {remedy.name: remedy for remedy in forward.remedies}
+    assert remedies["pad-to-buckets"].obstacle() is None
+    assert sum(len(runner.replays) for runner in remedies["cuda-graph"]._runners) == 1

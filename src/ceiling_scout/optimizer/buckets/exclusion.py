@@ -22,6 +22,7 @@ from ceiling_scout.optimizer.fx.replace import inserting_for
 from ceiling_scout.optimizer.padding import tokenwise
 from ceiling_scout.optimizer.padding.sdpa import arguments_of
 from ceiling_scout.optimizer.padding.tokenwise import RESHAPES, index_by_dim, sizes_of
+from ceiling_scout.optimizer.patterns.whole_calls import whole_call
 
 _ELEMENTWISE = tokenwise.ELEMENTWISE | {
     *("ceil", "floor", "round", "floordiv", "floor_divide", "mod", "remainder", "iand", "ior", "xor", "copy", "fill"),
@@ -43,6 +44,8 @@ class Exclusion:
     def __init__(self, filler: Filler) -> None:
         self._filler, self._graph = filler, filler.graph
         self._masks: dict[tuple[Node, Node], Node] = {}
+        # Tensors with several rows a position, such as one for each head, and the steps that they had before.
+        self._folded: dict[Node, list[tuple[Any, Any]]] = {}
 
     def apply_to(self, node: Node) -> None:
         filler, name, value = self._filler, fx.called(node).rstrip("_"), fx.example(node)
@@ -63,10 +66,14 @@ class Exclusion:
             before.meta["checkpoint"] = node.meta["checkpoint"]
 
     def _rule_for(self, node: Node, name: str) -> Callable[[Node], bool | None] | None:
+        if name not in RESHAPES and not self._folded.keys().isdisjoint(node.all_input_nodes):
+            return self._on_folded_rows if name in _ELEMENTWISE | {"layer_norm", "rms_norm"} else None
         if _rearranges(node) or name in ("zeros", "ones", "full", "new_zeros", "new_ones", "new_full"):
             return lambda _: True
         if name in _ELEMENTWISE or (name in ("min", "max") and len(node.all_input_nodes) == 2) or name == "expand":
             return self._elementwise
+        if whole_call(node):
+            return self._recurrence
         if name in RESHAPES:
             return self._reshape
         if name in _PRODUCTS:
@@ -106,10 +113,22 @@ class Exclusion:
             [(run, math.prod(sizes_of(each)[dim + 1 :])) for dim, run in enumerate(self._filler.runs(each)) if run]
             for each in (source, node)
         )
+        old, ends = self._folded.get(source, old), (sizes_of(source)[-1], sizes_of(node)[-1])
+        are_rows = len(sizes_of(node)) == 2 and isinstance(ends[0], int) and ends[0] == ends[1]
+        if are_rows and len(old) == len(new) == 1 and old != new and not self._is_unmerged(node):
+            self._folded[node] = new = old
         for (one, one_step), (other, other_step) in zip(old, new, strict=False):
             self._filler.tie(one, other)
             self._filler.conditions.add(sympy.Eq(one_step, other_step))
         return len(old) == len(new) and fx.example(source).dtype == fx.example(node).dtype
+
+    def _on_folded_rows(self, node: Node) -> bool:
+        operands = [each for each in node.all_input_nodes if self._filler.is_in(fx.example(each))]
+        self._folded[node] = steps = self._folded.get(operands[0], [])
+        is_by_row = "norm" not in fx.called(node) or self._by_row(node)
+        return is_by_row and all(
+            (self._folded.get(each), sizes_of(each)) == (steps, sizes_of(node)) for each in operands
+        )
 
     def _by_position(self, node: Node) -> bool:
         starts = node.args[:1] if fx.called(node) == "arange" and len(node.args) + ("end" in node.kwargs) > 1 else ()
@@ -239,6 +258,29 @@ class Exclusion:
             node.replace_input_with(x, self._filler.filled(x, [-1], 0))
         return self._is_unmerged(x, node)
 
+    def _recurrence(self, node: Node) -> bool:
+        """Each is causal. A scan's last state stays as it is through tokens that neither decay nor write."""
+        whole: Any = whole_call(node)
+        match, operands = whole.match, dict(zip(whole.names, node.all_input_nodes, strict=False))
+        if match.writes or len(operands) < len(node.args) or not self._is_unmerged(*operands.values()):
+            return False
+        runs = [
+            pair
+            for role, x in operands.items()
+            for pair in zip(match.form.roles[role], self._filler.runs(x), strict=True)
+        ]
+        if len({run for dim, run in runs if dim == "l"}) != 1 or any(run for dim, run in runs if dim != "l"):
+            return False
+        if "dt" in operands and not (
+            match.limits[0] <= 0 <= match.limits[1] and (match.option or "dt_bias" not in operands)
+        ):
+            return False
+        with inserting_for(next(iter(operands.values())), before=node):
+            for role, value in {"g": 0, "beta": 0, "dt": -math.inf if match.option else 0}.items():
+                if role in operands:
+                    node.replace_input_with(operands[role], self._filler.filled(operands[role], [1], value))
+        return True
+
     def _embedding(self, node: Node) -> bool:
         ids, *weights = node.all_input_nodes
         with inserting_for(node):
@@ -274,6 +316,8 @@ class Exclusion:
         parts, writes = index_by_dim(node.args[1], len(sizes_of(x))), fx.called(node) == "setitem"
         if parts is None or (writes and any(map(_has_tensors, _nodes_in(parts)))):
             return False
+        if not writes and self._takes_the_end(node, x, parts):
+            return True
         dims, kept = iter(zip(sizes_of(x), self._filler.runs(x), strict=True)), list[Any]()
         for place, part in enumerate(parts):
             size, run = (1, None) if part is None else next(dims)
@@ -294,6 +338,22 @@ class Exclusion:
         elif tensors := list(filter(_has_tensors, _nodes_in(parts))):
             self._broadcast(tensors, self._widest(tensors))
             node.args = x, tuple(parts)
+        return True
+
+    def _takes_the_end(self, node: Node, x: Node, parts: list[Any]) -> bool:
+        """`x[:, -count:]`, as for a prompt's last logits. It then takes the last real positions."""
+        cuts = [(dim, part) for dim, part in enumerate(parts) if not (isinstance(part, slice) and part == slice(None))]
+        if len(cuts) != 1 or not isinstance(part := cuts[0][1], slice) or (part.stop, part.step) != (None, None):
+            return False
+        dim, start = cuts[0][0], _value(part.start)
+        if (run := self._filler.runs(x)[dim]) != sizes_of(x)[dim]:
+            return False
+        if isinstance(start, torch.SymInt):
+            return bool(start.node.expr == -run)
+        if start >= 0 or sizes_of(node)[dim] != -start or is_ever_written(node):
+            return False
+        self._filler.conditions.add(sympy.Ge(run, -start))
+        node.op, node.target, node.args = "call_function", torch.index_select, (x, dim, self._filler.last(run, -start))
         return True
 
     def _is_from_the_start(self, part: slice, size: Any, run: Any, is_written: bool) -> bool:

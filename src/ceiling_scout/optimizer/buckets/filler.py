@@ -59,6 +59,14 @@ class Filler:
     def real_length(self, run: Run) -> Node:
         return self._along(run)[0]
 
+    def last(self, run: Run, count: int) -> Node:
+        """The last real positions."""
+        if (key := ("last", run, count)) not in self._hidden:
+            real = self.real_length(run)
+            offsets = self._shared(torch.arange, -count, 0, device=fx.example(real).device)
+            self._hidden[key] = self._shared(operator.add, offsets, real)
+        return self._hidden[key]
+
     def is_filler(self, run: Run, dims_after: int) -> Node:
         return self.hidden([run, *[None] * dims_after], 0)
 

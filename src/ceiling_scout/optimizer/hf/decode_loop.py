@@ -4,6 +4,7 @@ It learns that all sequences have ended only after it has launched the next step
 That one step is thrown away, so the loop is used only where nothing could notice it.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -52,12 +53,15 @@ def decode(
 ) -> Tensor:  # fmt: skip
     """Once the model has a hook, as one that a processor has added, it takes no step too many."""
     model, steps = decoder.model, _max_length(stopping_criteria) - input_ids.shape[1]
+    first_call = functools.partial(prefill, model, input_ids, generation_config, model_kwargs)
+    # Reading the rules waits for the GPU, so an encoder's time would otherwise hide nothing.
+    early = first_call() if model.config.is_encoder_decoder else None
     ends = [each.eos_token_id for each in stopping_criteria if type(each) is generation.EosTokenCriteria]
     pad = int(pad_token_of(generation_config)) if _pads(stopping_criteria) else 0
     processors, rules, start = split_processors(
         logits_processor, generation_config.do_sample, ends, pad, input_ids.shape[1]
     )
-    outputs = prefill(model, input_ids, generation_config, model_kwargs)
+    outputs, early = first_call() if early is None else early, None
     logits = outputs.logits[:, -1].to(input_ids.device)
     sampler = decoder.sampler_for(rules, logits)
     sampler.begin(rules, input_ids, start)

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -110,7 +110,12 @@ class Decoder:
     def encode(self, **inputs: Any) -> Any:
         if reason_not_to_trace() or torch.is_grad_enabled() or self.has_hooks(look_again=True):
             return self.model.get_encoder()(**inputs)
-        return self._prefill.encode(inputs)
+        with suppress(torch.OutOfMemoryError):
+            return self._prefill.encode(inputs)
+        if self._call is None:  # else another thread is using that memory
+            (plan_of(self.model) or self).release()
+        self._step_aside("the encoder's graph does not fit in memory")
+        return self.model.get_encoder()(**inputs)
 
     def forward(self, *args: Any, **inputs: Any) -> Any:
         call, forward = self._call, self._forward

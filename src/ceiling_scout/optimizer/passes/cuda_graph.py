@@ -23,6 +23,7 @@ from ceiling_scout.optimizer.remedy import Remedy, Runnable, model_device
 from ceiling_scout.optimizer.runtime.cudagraph import (
     DECODE_STEP,
     GRAPH_LOCK,
+    IS_LONG_CALL,
     WARMUP_CALLS,
     InferenceReplay,
     NeedsWarmup,
@@ -131,7 +132,7 @@ class GraphRunner:
     def __call__(self, *args: Any) -> Any:
         if self._has_given_up or DECODE_STEP.get() or RECOMPUTING.get() or torch.cuda.is_current_stream_capturing():
             return self._run(*args)
-        if self.replays and CUDA_GRAPHS.bypass():
+        if IS_LONG_CALL.get() or (self.replays and CUDA_GRAPHS.bypass()):
             return self._run(*args)
         key = tuple(_layout(args[index]) for index in self._copied)
         with GRAPH_LOCK:

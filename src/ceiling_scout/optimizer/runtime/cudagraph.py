@@ -29,6 +29,9 @@ MIN_SHARED_BYTES = 2**16  # a smaller input has a buffer for each graph
 # Set while `generate` takes a step over a static cache. That step captures its graph itself, and needs it in one piece.
 DECODE_STEP: ContextVar[Any] = ContextVar("decode_step", default=None)
 
+# Set for a call that keeps the GPU busy by itself, so that a graph's pool would be memory spent for nothing.
+IS_LONG_CALL = ContextVar("is_long_call", default=False)
+
 # One for the process: CUDA allows one capture at a time, and all graphs share our kernels' split-K counters.
 GRAPH_LOCK = threading.RLock()
 _last_streams: dict[Any, Any] = {}

@@ -40,7 +40,8 @@ LEAVE_THE_MATH_TO_TORCH = ("hoist-constants", "no-cudnn-attention", "channels-la
 # Where the step generates text, which takes eager seconds:
 GENERATION_S = 60  # for improving on the first plan that works, or a third of the budget if that is more
 EAGER_PASS_S = 3  # eager runs on as many batches as fit, and on one at least
-FOR_ANY_PROMPT = ("static-cache", "unpad", "cuda-graph")  # what they gain on new prompts, a few old ones do not show
+# What these gain on new prompts, a few old ones do not show.
+FOR_ANY_PROMPT = ("static-cache", "unpad", "pad-to-buckets", "cuda-graph")
 
 
 class Rejected(Exception):
@@ -93,7 +94,7 @@ class Search:
             ours = (r.name for r in remedies if r.needs_tracing() and r.name not in LEAVE_THE_MATH_TO_TORCH)
             self.reasons = dict.fromkeys(ours, "eager's own gradients are too inexact to check it by") | self.reasons
         short_steps = self.trials.stream.short_steps
-        if short_steps or not self.trials.stream.is_uneven:
+        if not self.trials.stream.is_uneven:
             self.reasons = {remedy.name: IDLE for remedy in remedies if remedy.for_uneven_batches} | self.reasons
         usable = [remedy for remedy in remedies if remedy.name not in self.reasons]
         eager_bytes = self.trials.on(short_steps or self.trials.stream.steps).peak_bytes(self._eager)

@@ -71,12 +71,12 @@ def gemv_config(width: int, bits: int, gated: bool) -> GemvConfig:
     return GemvConfig(max(4 if bits == 4 else 1, 16 // next_power_of_two(ahead) // (1 + gated)), ahead, num_warps)
 
 
-def int4_warps(width: int) -> int:
-    """A warp takes 1024 columns at a time."""
-    return min(max(1, next_power_of_two(width) // 1024), 4 if width <= 8192 else 8)
+def int4_config(width: int) -> tuple[int, int | None]:
+    """The warps, each of which takes 1024 columns at a time, and the most registers that a thread may have."""
+    return min(max(1, next_power_of_two(width) // 1024), 4 if width <= 8192 else 8), None
 
 
-def _suits_int4_gemv(x: Tensor, norm: Norm, layers: Layers) -> bool:
+def suits_int4_gemv(x: Tensor, norm: Norm, layers: Layers) -> bool:
     vectors = [x] if norm.weight is None else [x, norm.weight]
     return (
         (layers.bits, len(x), x.shape[1] % 8) == (4, 1, 0)
@@ -86,22 +86,20 @@ def _suits_int4_gemv(x: Tensor, norm: Norm, layers: Layers) -> bool:
     )
 
 
-def _int4_gemv(x: Tensor, norm: Norm, layers: Layers, results: Sequence[Tensor], is_settled: bool) -> None:
-    from ceiling_scout.kernels.ops.gemv.int4_kernel import int4_gemv
+def int4_gemv(x: Tensor, norm: Norm, layers: Layers, results: Sequence[Tensor], is_settled: bool) -> None:
+    from ceiling_scout.kernels.ops.gemv import int4_kernel
 
-    num_warps = int4_warps(x.shape[1])
-    int4_gemv[(sum(layers.sizes) // QUANTIZED_TILE,)](
-        x, *layers.operands(), layers.biases_or(x), tuple(results), layers.sizes, norm.weight, layers.residual, norm.eps,
-        int(is_settled), x.shape[1], bool(norm.kind), layers.biased, layers.activation, layers.gated, num_warps,
-        num_warps=num_warps, **pdl_options(supports_pdl(x.device)),
+    num_warps, max_registers = int4_config(x.shape[1])
+    int4_kernel.int4_gemv[(sum(layers.sizes) // QUANTIZED_TILE,)](
+        x, *layers.operands(), layers.biases_or(x), tuple(results), layers.sizes, norm.weight, layers.residual,
+        norm.eps, int(is_settled), x.shape[1], bool(norm.kind), layers.biased, layers.activation, layers.gated,
+        num_warps, num_warps=num_warps, maxnreg=max_registers, **pdl_options(supports_pdl(x.device)),
     )  # fmt: skip
 
 
 def gemv(x: Tensor, norm: Norm, layers: Layers, results: Sequence[Tensor], is_settled: bool) -> None:
     from ceiling_scout.kernels.ops.gemv import kernel
 
-    if _suits_int4_gemv(x, norm, layers):
-        return _int4_gemv(x, norm, layers, results, is_settled)
     (rows, width), sizes = x.shape, layers.sizes
     config = gemv_config(width, layers.bits, layers.gated)
     kernel.gemv[sum(-(-size // config.block_n) for size in sizes[: len(results)]), rows](

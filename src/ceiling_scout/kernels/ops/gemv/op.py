@@ -95,6 +95,8 @@ def _launch(
     results = _allocate(x, weights, biases, norm_kind, norm_weight, norm_bias, eps, activation, gated)
     if is_skinny:
         launch.skinny_gemm(launch.normalized(rows, norm), layers, results)
+    elif launch.suits_int4_gemv(rows, norm, layers):
+        launch.int4_gemv(rows, norm, layers, results, is_settled)
     else:
         launch.gemv(rows, norm, layers, results, is_settled)
     return results
