@@ -144,6 +144,9 @@ EXTENDED = {
     "a short lookup": lambda m, x, ids: x + m.table(torch.arange(x.shape[1], device=DEVICE)),
     "negative positions": lambda m, x, ids: x[torch.arange(len(x), device=DEVICE), ids[:, 0] % 3 - 2],
     "a shifted loss": lambda m, x, ids: F.cross_entropy(x[:, :-1].flatten(0, 1), ids[:, 1:].flatten() % 4),
+    "the last few": lambda m, x, ids: x[:, -3:] * 2,
+    "all, from the end": lambda m, x, ids: x[:, -ids.shape[1] :].sum(1),
+    "heads as rows": lambda m, x, ids: F.rms_norm(x.unflatten(2, (2, 2)).reshape(-1, 2), (2,)).view(x.shape).sum(1),
     "a write from the start": lambda m, x, ids: written(x, slice(2, None)),
 }
 LEFT_ALONE = {
@@ -152,7 +155,8 @@ LEFT_ALONE = {
     "a fill with the length": lambda m, x, ids: x + torch.full((4,), x.shape[1], device=DEVICE),
     "positions from the end": lambda m, x, ids: x + torch.arange(x.shape[1], 0, -1, device=DEVICE)[:, None],
     "the last": lambda m, x, ids: x[:, -1] * 2,
-    "the last few": lambda m, x, ids: x[:, -3:] * 2,
+    "a view of the last few": lambda m, x, ids: x[:, -3:],
+    "a sum of heads' rows": lambda m, x, ids: x.unflatten(2, (2, 2)).reshape(-1, 2).exp().sum(0),
     "a flip": lambda m, x, ids: x.flip(1),
     "a roll": lambda m, x, ids: x.roll(1, 1),
     "a token at the end": lambda m, x, ids: torch.cat([x, x[:, :1]], 1),

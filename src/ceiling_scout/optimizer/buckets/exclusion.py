@@ -352,6 +352,8 @@ class Exclusion:
             return bool(start.node.expr == -run)
         if start >= 0 or sizes_of(node)[dim] != -start or is_ever_written(node):
             return False
+        if fx.share_memory(list(map(fx.example, self._graph.output_node().all_input_nodes)), fx.example(node)):
+            return False
         self._filler.conditions.add(sympy.Ge(run, -start))
         node.op, node.target, node.args = "call_function", torch.index_select, (x, dim, self._filler.last(run, -start))
         return True
