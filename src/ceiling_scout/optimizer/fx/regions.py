@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
-from ceiling_scout.compat.torch import HigherOrderOperator, LazyGraphModule, tree_leaves
+from ceiling_scout.compat.torch import HigherOrderOperator, tree_leaves
 from ceiling_scout.optimizer.fx import nodes as fx
 from ceiling_scout.optimizer.fx.checkpoints import is_checkpoint, with_real_checkpoints
 from ceiling_scout.optimizer.remedy import Runnable
@@ -52,7 +52,7 @@ def by_regions(graph: GraphModule, compile_region: Callable[[Region], Runnable])
         call = outer.call_function(_named(compile_region(region)), tuple(given))
         env |= {node: outer.call_function(operator.getitem, (call, index)) for index, node in enumerate(outputs)}
     outer.node_copy(graph.graph.output_node(), env.__getitem__)
-    return with_real_checkpoints(LazyGraphModule(graph, outer))
+    return with_real_checkpoints(GraphModule(graph, outer))
 
 
 def compiled_ops(graph: GraphModule) -> int:
