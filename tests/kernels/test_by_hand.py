@@ -1,17 +1,20 @@
 """Small calls of the public kernels run plain ops, which must answer and refuse as the ops do."""
 
 import pickle
-from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
-from kernel_checks import DEVICE, assert_close_as_eager, random
+from kernel_checks import DEVICE, assert_close_as_eager, compiled_for_hopper, random
+from torch.autograd import forward_ad
+from torch.utils._pytree import tree_map_only
+from torch.utils.flop_counter import FlopCounterMode
 
 from ceiling_scout import kernels
-from ceiling_scout.kernels.common.activations import ACTIVATIONS
 from ceiling_scout.kernels.ops.bsr_matmul import op as bsr_op
+from ceiling_scout.kernels.ops.sparse24_matmul.op import TwoFour
 from ceiling_scout.kernels.runtime import small
+from ceiling_scout.kernels.runtime.prepared import Launch
 
 torch.manual_seed(0)
 X, OTHER = torch.randn(2, 2, 3, 16)
@@ -46,20 +49,17 @@ INVALID = [
     ("linear_cross_entropy", (X, W, TARGET), {"reduction": "none"}),
     ("attention", (Q, KV[:1], KV[:1]), {}),
     ("sparse24_matmul", (X, W), {}),
+    ("bsr_matmul", (X, W), {}),
+    ("bsr_matmul", (X.half(), kernels.pack_blocks(W.half(), 16)._replace(values=torch.ones(2, 16, 16).half())), {}),
+    ("gather_scatter", (W, TARGET[0], TARGET[1, :2]), {"size": 16}),
+    ("linear_act", (X.half(), W.half(), None, "tanh"), {}),
+    ("gated_linear", (X.half(), W.half(), UP.half(), None), {}),
 ]
 
 
 @pytest.fixture
 def everything_is_small(monkeypatch):
     monkeypatch.setattr(small, "is_small", lambda *_: True)
-
-
-def reference(gate, up, activation):
-    return ACTIVATIONS[activation](gate) * up
-
-
-def gated_reference(x, gate_weight, up_weight, activation):
-    return reference(F.linear(x, gate_weight), F.linear(x, up_weight), activation)
 
 
 def ours_among_the_ops(work):
@@ -83,18 +83,66 @@ def test_invalid_input_is_refused_as_the_op_refuses_it(everything_is_small, name
         getattr(kernels, name)(*args, **options)
 
 
-@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "relu", "silu"])
-def test_what_is_written_in_place_is_no_input_and_nothing_that_a_backward_needs(everything_is_small, activation):
-    def both(gated_act, gated_linear, x):
-        return (gated_act(x, OTHER, activation) + gated_linear(x, W, UP, activation)).sum()
+def half(*shape):
+    return random(*shape, dtype=torch.float16, scale=0.3)
 
-    ours, ops = (partial(both, kernels.gated_act, kernels.gated_linear), partial(both, reference, gated_reference))
-    x = X.clone()
-    torch.testing.assert_close(ours(x), ops(x))
-    assert torch.equal(x, X)
-    expected = torch.func.grad(ops)(X)
-    torch.testing.assert_close(torch.autograd.grad(ours(x.requires_grad_()), x)[0], expected)
-    torch.testing.assert_close(torch.func.grad(lambda x: torch.vmap(ours)(x[None]).sum())(X), expected)
+
+def edges(count):
+    return torch.randint(5, (count,), device=DEVICE)
+
+
+PREPARED = {
+    "gated_act": lambda: ((half(3, 700), half(3, 700), "gelu"), {}),
+    "norm": lambda: ((half(2, 19, 50), half(50), half(50)), {"residual": half(2, 19, 50), "activation": "silu"}),
+    "linear_act": lambda: ((half(2, 19, 150), half(41, 150), half(41), "gelu_tanh", half(2, 19, 41)), {}),
+    "gated_linear": lambda: ((half(150), half(41, 150), half(41, 150)), {"up_bias": half(41)}),
+    "linear_cross_entropy": lambda: ((half(7, 16), half(9, 16), edges(7)), {}),
+    "sparse24_matmul": lambda: ((half(3, 16), TwoFour(half(8, 16), None), half(8)), {}),
+    "bsr_matmul": lambda: ((half(3, 40), kernels.pack_blocks(half(24, 40), 16), half(24)), {}),
+    "gather_scatter": lambda: ((half(5, 9), edges(40), edges(40), random(40)), {"size": 6, "reduce": "mean"}),
+}
+
+
+@pytest.fixture
+def launches(everything_is_small, monkeypatch):
+    found, launch = [], Launch.__call__
+    monkeypatch.setattr(Launch, "__call__", lambda self, *tensors: found.append(self) or launch(self, *tensors))
+    return found
+
+
+@pytest.mark.parametrize("name", PREPARED)
+def test_a_launch_is_prepared_once_and_is_as_exact_as_the_op(launches, name):
+    public = getattr(kernels, name)
+    for _ in range(3):
+        args, options = PREPARED[name]()
+        found, count = public(*args, **options), len(launches)
+        wide_args, wide_options = tree_map_only(torch.Tensor, widened, (args, options))
+        exact = public.__wrapped__(*wide_args, **wide_options)
+        assert_close_as_eager(found, public.__wrapped__(*args, **options), exact)
+        del launches[count:]
+    assert len(launches) == 3 and launches[0] is launches[2]
+
+
+def widened(tensor):
+    return tensor.double() if tensor.is_floating_point() else tensor
+
+
+def test_a_prepared_launch_serves_no_other_layout_mode_or_gradient(launches):
+    gate, up = random(2, 8, 8)
+    kernels.gated_act(gate, up)
+    others = [(gate, up.T), (gate.half(), up.half()), (gate[:4], up[:4]), (random(65)[1:].view(8, 8), up)]
+    for each in others:
+        torch.testing.assert_close(kernels.gated_act(*each), F.silu(each[0]) * each[1], atol=2e-3, rtol=2e-3)
+    with pytest.raises(ValueError, match="up must have gate's shape"):
+        kernels.gated_act(gate, up[:4])
+    launches.clear()
+    assert kernels.gated_act(gate, up.clone().requires_grad_()).requires_grad
+    torch.vmap(kernels.gated_act)(gate[None], up[None])
+    with forward_ad.dual_level():
+        assert forward_ad.unpack_dual(kernels.gated_act(gate, forward_ad.make_dual(up, up))).tangent is not None
+    with FlopCounterMode(display=False):
+        kernels.gated_act(gate, up)
+    assert not launches
 
 
 @pytest.mark.parametrize(("shape", "block"), [((40, 72), 16), ((128, 200), 64)])
@@ -105,6 +153,17 @@ def test_a_small_block_sparse_call_takes_a_kernel_with_no_descriptors(everything
     x, bias = random(5, 7, 2 * shape[1], dtype=torch.float16)[..., : shape[1]], random(shape[0], dtype=torch.float16)
     found = kernels.bsr_matmul(x, kernels.pack_blocks(weight, block), bias)
     assert_close_as_eager(found, F.linear(x, weight, bias), F.linear(x.double(), weight.double(), bias.double()))
+
+
+def test_the_small_kernels_compile_for_hopper():
+    compiled = compiled_for_hopper("""
+from ceiling_scout import kernels
+kernels.runtime.small.is_small = lambda *_: True
+x, w = torch.ones(16, 512, dtype=torch.bfloat16), torch.ones(512, 512, dtype=torch.bfloat16)
+kernels.gated_linear(x, w, w), kernels.bsr_matmul(x, kernels.pack_blocks(w, 128))
+""")
+    assert [kernel["name"] for kernel in compiled] == ["small_linear", "bsr_gemm_small"]
+    assert all(kernel["spilled_bytes"] == 0 and kernel["shared_bytes"] < 99_000 for kernel in compiled)
 
 
 def test_a_profiler_sees_an_op_that_is_otherwise_called_past_the_dispatcher():

@@ -6,9 +6,11 @@ require("torch", extra="torch")
 
 from ceiling_scout.kernels.by_hand import (  # noqa: E402
     attention,
+    bsr_matmul,
     cross_entropy,
     gated_act,
     gated_linear,
+    gather_scatter,
     linear_act,
     linear_cross_entropy,
     norm,
@@ -16,11 +18,9 @@ from ceiling_scout.kernels.by_hand import (  # noqa: E402
     sparse24_matmul,
 )
 from ceiling_scout.kernels.ops.bsr_matmul.format import pack_blocks  # noqa: E402
-from ceiling_scout.kernels.ops.bsr_matmul.op import bsr_matmul  # noqa: E402
 from ceiling_scout.kernels.ops.causal_conv.op import causal_conv  # noqa: E402
 from ceiling_scout.kernels.ops.experts.op import experts  # noqa: E402
 from ceiling_scout.kernels.ops.fp8_linear.op import fp8_linear  # noqa: E402
-from ceiling_scout.kernels.ops.gather_scatter.op import gather_scatter  # noqa: E402
 from ceiling_scout.kernels.ops.linear_scan.op import gated_delta_rule, mamba2_scan  # noqa: E402
 from ceiling_scout.kernels.ops.rotary.op import rotary  # noqa: E402
 from ceiling_scout.kernels.ops.soft_dtw.op import soft_dtw  # noqa: E402

@@ -1,4 +1,4 @@
-"""The public kernels that replace only a few of torch's ops, and so leave small calls to those.
+"""The public kernels that replace only a few of torch's ops. A small call is one prepared launch, or else those ops.
 
 Anything unusual or invalid goes to the op, which knows the answer or the message. Plans call the ops directly.
 """
@@ -12,11 +12,14 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from ceiling_scout.compat import torch as private
+from ceiling_scout.kernels import small_calls
 from ceiling_scout.kernels.common.activations import ACTIVATIONS
 from ceiling_scout.kernels.ops.attention import op as attention_op
+from ceiling_scout.kernels.ops.bsr_matmul import op as bsr_op
+from ceiling_scout.kernels.ops.bsr_matmul.format import BlockSparse
 from ceiling_scout.kernels.ops.cross_entropy import op as cross_entropy_op
 from ceiling_scout.kernels.ops.gated_act import op as gated_act_op
+from ceiling_scout.kernels.ops.gather_scatter import op as gather_scatter_op
 from ceiling_scout.kernels.ops.gemm_epilogue import op as gemm_op
 from ceiling_scout.kernels.ops.linear_cross_entropy import op as linear_cross_entropy_op
 from ceiling_scout.kernels.ops.norm import op as norm_op
@@ -25,16 +28,6 @@ from ceiling_scout.kernels.ops.sparse24_matmul import op as sparse24_op
 from ceiling_scout.kernels.runtime import small
 
 Op = TypeVar("Op", bound=Callable[..., Any])
-
-_REDUCTIONS = {"none": 0, "mean": 1, "sum": 2}
-# Our checks are paid for by skipping torch's Python, and by writing over what we have just made.
-_QUICK = ACTIVATIONS | {"relu": torch.relu, "silu": lambda x: private.silu(x)}
-_IN_PLACE: dict[str, Callable[[Tensor], Tensor]] = {
-    "gelu": lambda x: private.gelu_(x),
-    "gelu_tanh": lambda x: private.gelu_(x, approximate="tanh"),
-    "relu": torch.relu_,
-    "silu": lambda x: private.silu_(x),
-}
 
 
 def _in_front_of(op: Op) -> Callable[[Callable[..., Any]], Op]:
@@ -47,7 +40,7 @@ def _in_front_of(op: Op) -> Callable[[Callable[..., Any]], Op]:
                 return op(*args, **kwargs)
             try:
                 result = plain(*args, **kwargs)
-            except (RuntimeError, TypeError, ValueError, LookupError, AttributeError):
+            except (RuntimeError, TypeError, ValueError, LookupError, AttributeError, ZeroDivisionError):
                 result = None  # torch's own checks cost a valid call nothing more
             return op(*args, **kwargs) if result is None else result
 
@@ -63,7 +56,7 @@ def _in_front_of(op: Op) -> Callable[[Callable[..., Any]], Op]:
 def softmax(x: Tensor, dim: int = -1, *, log: bool = False) -> Tensor | None:
     if not small.is_small(x):
         return None
-    return (private.log_softmax if log else private.softmax)(x, dim, False)  # which autocast leaves alone
+    return x.log_softmax(dim, x.dtype) if log else x.softmax(dim, x.dtype)
 
 
 @_in_front_of(norm_op.norm)
@@ -71,7 +64,11 @@ def norm(
     x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, *, residual: Tensor | None = None,
     eps: float = 1e-5, rms: bool = False, activation: str | None = None, return_sum: bool = False,
 ) -> Any:  # fmt: skip
-    if not (small.is_small(x) and eps >= 0) or small.is_autocast() or not _is_like(residual, x):
+    if not small.is_small(x):
+        return None
+    if not return_sum and (y := small_calls.norm((eps, rms, activation), x, residual, weight, bias)) is not None:
+        return y
+    if not eps >= 0 or small.is_autocast() or not small.is_like(residual, x):
         return None
     if weight is not None and weight.dtype != x.dtype:
         return None
@@ -82,13 +79,17 @@ def norm(
         y = torch.rms_norm(x, (x.shape[-1],), weight, eps)
     else:
         return None
-    y = y if activation is None else _activated(y, activation)
+    y = y if activation is None else ACTIVATIONS[activation](y)
     return (y, x) if return_sum else y
 
 
 @_in_front_of(gated_act_op.gated_act)
 def gated_act(gate: Tensor, up: Tensor, activation: str = "silu") -> Tensor | None:
-    return _times(_QUICK[activation](gate), up) if small.is_small(gate) and _is_like(up, gate) else None
+    if not small.is_small(gate):
+        return None
+    if (y := small_calls.gated_act((activation,), gate, up)) is not None:
+        return y
+    return ACTIVATIONS[activation](gate) * up if small.is_like(up, gate) else None
 
 
 @_in_front_of(gemm_op.linear_act)
@@ -96,9 +97,13 @@ def linear_act(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = "gelu",
     residual: Tensor | None = None,
 ) -> Tensor | None:  # fmt: skip
-    if (y := _small_linear(x, weight, bias)) is None or not _is_like(residual, y):
+    if not _is_small_linear(x, weight):
         return None
-    y = y if activation is None else _activated(y, activation)
+    if (y := small_calls.linear((activation, None), x, weight, bias, None, None, residual)) is not None:
+        return y
+    if (y := _linear(x, weight, bias)) is None or not small.is_like(residual, y):
+        return None
+    y = y if activation is None else ACTIVATIONS[activation](y)
     return y if residual is None else y + residual
 
 
@@ -107,10 +112,14 @@ def gated_linear(
     x: Tensor, gate_weight: Tensor, up_weight: Tensor, activation: str = "silu", gate_bias: Tensor | None = None,
     up_bias: Tensor | None = None,
 ) -> Tensor | None:  # fmt: skip
-    if not (_is_like(up_weight, gate_weight) and _is_bias(up_bias, up_weight)):
+    if not _is_small_linear(x, gate_weight) or activation is None or up_weight is None:
         return None
-    gate = _small_linear(x, gate_weight, gate_bias)
-    return None if gate is None else _times(_activated(gate, activation), F.linear(x, up_weight, up_bias))
+    if (y := small_calls.linear((activation, None), x, gate_weight, gate_bias, up_weight, up_bias, None)) is not None:
+        return y
+    if not (small.is_like(up_weight, gate_weight) and _is_bias(up_bias, up_weight)):
+        return None
+    gate = _linear(x, gate_weight, gate_bias)
+    return None if gate is None else ACTIVATIONS[activation](gate) * F.linear(x, up_weight, up_bias)
 
 
 @_in_front_of(cross_entropy_op.cross_entropy)
@@ -119,20 +128,24 @@ def cross_entropy(
 ) -> Tensor | None:
     if not small.is_small(logits) or logits.dtype == torch.float64 or not 0 <= label_smoothing <= 1:
         return None
-    if target.shape != logits.shape[:-1] or target.dtype != torch.int64 or reduction not in _REDUCTIONS:
+    if target.shape != logits.shape[:-1] or target.dtype != torch.int64 or reduction not in ("mean", "sum", "none"):
         return None
     if logits.ndim != 2:
         return cross_entropy_op.reference(logits, target, ignore_index, label_smoothing, reduction)
-    return private.cross_entropy(logits.float(), target, None, _REDUCTIONS[reduction], ignore_index, label_smoothing)
+    return F.cross_entropy(
+        logits.float(), target, ignore_index=ignore_index, label_smoothing=label_smoothing, reduction=reduction
+    )
 
 
 @_in_front_of(linear_cross_entropy_op.linear_cross_entropy)
 def linear_cross_entropy(
     x: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None = None, **options: Any
 ) -> Tensor | None:
-    if options.get("reduction") == "none" or (logits := _small_linear(x, weight, bias)) is None:
+    if options.get("reduction") == "none" or not _is_small_linear(x, weight):
         return None
-    return cross_entropy(logits, target, **options)
+    logits = small_calls.linear((None, torch.float32), x, weight, bias, None, None, None)
+    logits = _linear(x, weight, bias) if logits is None else logits
+    return None if logits is None else cross_entropy(logits, target, **options)
 
 
 @_in_front_of(attention_op.attention)
@@ -149,30 +162,37 @@ def attention(
 @_in_front_of(sparse24_op.sparse24_matmul)
 def sparse24_matmul(x: Tensor, weight: sparse24_op.TwoFour, bias: Tensor | None = None) -> Tensor | None:
     # A large weight takes long to read however few the rows are, and ours reads half of it.
-    return _small_linear(x, weight.dense, bias) if small.is_small(weight.dense, 1 / 16) else None
+    if not (_is_small_linear(x, dense := weight.dense) and small.is_small(dense, 1 / 16)):
+        return None
+    y = small_calls.linear((None, None), x, dense, bias, None, None, None)
+    return _linear(x, dense, bias) if y is None else y
 
 
-def _activated(fresh: Tensor, activation: str) -> Tensor:
-    return (_QUICK if _is_tracked(fresh) else _IN_PLACE)[activation](fresh)
+@_in_front_of(bsr_op.bsr_matmul)
+def bsr_matmul(x: Tensor, weight: BlockSparse, bias: Tensor | None = None) -> Tensor | None:
+    if not bsr_op.is_small(x, values := weight.values):
+        return None
+    return small_calls.bsr_matmul((weight.shape, weight.places.shape), x, values, bias, weight.by_row)
 
 
-def _times(fresh: Tensor, other: Tensor) -> Tensor:
-    return fresh * other if other.requires_grad or _is_tracked(fresh) else fresh.mul_(other)
+@_in_front_of(gather_scatter_op.gather_scatter)
+def gather_scatter(
+    x: Tensor, source: Tensor, target: Tensor, weight: Tensor | None = None, *, size: int, reduce: str = "sum",
+    is_sorted: bool = False,
+) -> Tensor | None:  # fmt: skip
+    if type(size) is not int or not small.is_small(x):
+        return None
+    return small_calls.gather_scatter((size, reduce, is_sorted), x, source, target, weight, None, None)
 
 
-def _is_tracked(tensor: Tensor) -> bool:
-    return tensor.requires_grad or private.functorch_transforms_active()
-
-
-def _small_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
+def _is_small_linear(x: Tensor, weight: Tensor) -> bool:
     outputs, inputs = weight.shape
-    return F.linear(x, weight, bias) if small.is_small(x, outputs / (inputs or 1)) and _is_bias(bias, weight) else None
+    return small.is_small(x, outputs / (inputs or 1))
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
+    return F.linear(x, weight, bias) if _is_bias(bias, weight) else None
 
 
 def _is_bias(bias: Tensor | None, weight: Tensor) -> bool:
     return bias is None or (bias.ndim == 1 and bias.numel() == weight.shape[0])
-
-
-def _is_like(tensor: Tensor | None, other: Tensor) -> bool:
-    """Torch would broadcast or promote where the op refuses."""
-    return tensor is None or (tensor.shape == other.shape and tensor.dtype == other.dtype)

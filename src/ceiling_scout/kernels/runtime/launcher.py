@@ -25,16 +25,17 @@ kernels_in: Callable[[str], Any] = functools.cache(importlib.import_module)
 
 def launch_kernel(
     kernel: Any, grid: tuple[int, int], tensors: Sequence[Tensor | None], *scalars: Any, **options: Any
-) -> None:
+) -> Callable[..., None] | None:
     """`kernel[grid](*tensors, *scalars, **options)`, on the current device, which all the tensors must be on.
 
     Every parameter is given by position. Those in `do_not_specialize` are sizes; any other scalar takes few values.
+    Returns the binary, as `compat.triton.launcher_of` gives it, where there is one.
     """
     device = tensors[0].get_device()  # type: ignore[union-attr]
     if (known := _kernels.get(id(kernel))) is None:
         if device < 0 or not triton.is_tested():
             kernel[grid](*tensors, *scalars, **options)
-            return
+            return None
         known = _kernels[id(kernel)] = (*_pickers(kernel, len(tensors), len(scalars)), {})
     constants, sizes, binaries = known
     addresses, dtypes, bits = [], [], 0
@@ -45,16 +46,16 @@ def launch_kernel(
     key = (device, constants(scalars), *dtypes, *options.items())
     if bits % ALIGNMENT_BYTES:
         key += (tuple(address % ALIGNMENT_BYTES == 0 for address in addresses),)
-    is_usual = max(sizes(scalars)) < _INT32
-    if is_usual and (binary := binaries.get(key)):
+    is_usual = max(sizes((*scalars, 0))) < _INT32
+    if binary := binaries.get(key) if is_usual else None:
         binary(*grid, private.current_raw_stream(device), *addresses, *scalars)
     elif (compiled := kernel[grid](*tensors, *scalars, **options)) and is_usual:
-        binaries[key] = triton.launcher_of(compiled)
+        binary = binaries[key] = triton.launcher_of(compiled)
+    return binary
 
 
 def _pickers(kernel: Any, tensors: int, scalars: int) -> tuple[_Picker, _Picker]:
     is_size = triton.unspecialized(kernel)[tensors:]
     assert len(is_size) == scalars
     constants, sizes = ([place for place, each in enumerate(is_size) if each == wanted] for wanted in (False, True))
-    of_sizes = operator.itemgetter(*sizes, sizes[0]) if sizes else lambda _: (0,)  # two at least, so that it is a tuple
-    return operator.itemgetter(*constants), of_sizes
+    return operator.itemgetter(*constants), operator.itemgetter(*sizes, -1, -1)  # a tuple, even of no sizes

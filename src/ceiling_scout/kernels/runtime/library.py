@@ -1,6 +1,6 @@
 """How kernels become `torch.ops`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -41,17 +41,20 @@ def direct(op: Callable[..., Any]) -> Callable[..., Any]:
     launch = _launches[op]
 
     def call(*arguments: Any) -> Any:
-        is_seen = (
-            is_dynamo_compiling()
-            or not _PLAIN.issuperset(map(type, arguments))
-            or has_torch_function(arguments)
-            or private.dispatch_stack_length()
-            or private.profiler_enabled()
-            or private.jit_tracing_state()
-        )
+        is_seen = is_dynamo_compiling() or not _PLAIN.issuperset(map(type, arguments)) or is_watched(arguments)
         return op(*arguments) if is_seen else launch(*arguments)
 
     return call
+
+
+def is_watched(arguments: Sequence[Any]) -> bool:
+    """By a mode, a tracer or a profiler, which see only what goes through the dispatcher."""
+    return bool(
+        has_torch_function(arguments)
+        or private.dispatch_stack_length()
+        or private.profiler_enabled()
+        or private.jit_tracing_state()
+    )
 
 
 def needs_grad(*tensors: torch.Tensor | None) -> bool:

@@ -34,3 +34,8 @@ def is_small(first: Tensor, scale: float = 1) -> bool:
 
 def is_autocast() -> bool:
     return torch.is_autocast_enabled("cuda")
+
+
+def is_like(tensor: Tensor | None, other: Tensor) -> bool:
+    """Torch would broadcast or promote where our ops refuse."""
+    return tensor is None or (tensor.shape == other.shape and tensor.dtype == other.dtype)

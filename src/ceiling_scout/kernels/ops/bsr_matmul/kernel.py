@@ -86,16 +86,16 @@ def bsr_gemm(
 
 @triton.jit(do_not_specialize=["tokens", "pairs"])
 def bsr_gemm_small(
-    X, W, Y, Bias, Table, tokens, pairs, X_STRIDE: tl.constexpr, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr,
+    X, W, Bias, Table, Y, tokens, pairs, INPUTS: tl.constexpr, OUTPUTS: tl.constexpr,
     BLOCK: tl.constexpr, BLOCK_M: tl.constexpr,
 ):  # fmt: skip
     """Y = X @ W.T + Bias, for packed blocks. It takes pointers, since descriptors cost the host more than it runs."""
     line, side = Table + tl.program_id(0) * pairs * 2, tl.arange(0, BLOCK)
     token = (tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M))[:, None].to(tl.int64)
     acc = tl.zeros((BLOCK_M, BLOCK), tl.float32)
-    for step in range(tl.load(line + 1)):
+    for step in tl.range(tl.load(line + 1), num_stages=2):
         k, index = tl.load(line + 2 + step * 2) * BLOCK + side[None, :], tl.load(line + 3 + step * 2)
-        x = tl.load(X + token * X_STRIDE + k, (token < tokens) & (k < INPUTS), 0)
+        x = tl.load(X + token * INPUTS + k, (token < tokens) & (k < INPUTS), 0)
         acc = tl.dot(x, tl.load(W + (index * BLOCK + side[None, :]) * BLOCK + side[:, None]), acc)
     column = tl.load(line) * BLOCK + side[None, :]
     if Bias is not None:

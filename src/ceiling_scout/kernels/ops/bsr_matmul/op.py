@@ -16,12 +16,11 @@ from ceiling_scout.kernels.runtime import small
 from ceiling_scout.kernels.runtime.autotune import Autotuner
 from ceiling_scout.kernels.runtime.device import as_rows, can_launch, num_sms, tma_descriptor
 from ceiling_scout.kernels.runtime.gluon_route import GluonRoute
-from ceiling_scout.kernels.runtime.launcher import kernels_in, launch_kernel
-from ceiling_scout.kernels.runtime.library import define_op, direct, needs_grad, refuse_second_derivative
+from ceiling_scout.kernels.runtime.library import define_op, needs_grad, refuse_second_derivative
+from ceiling_scout.kernels.runtime.prepared import Launch
 
 FEW_TOKENS = 128
 _GLUON_BLOCK_M, _GLUON_GROUP_M, _GLUON_STAGES = 256, 4, {64: 5, 128: 4}  # stages by block
-_KERNELS = "ceiling_scout.kernels.ops.bsr_matmul.kernel"
 _SMALL_BLOCK_M, _READS_PER_VALUE = 32, 16  # a weight in L2 is read that much faster than a value is passed over
 _MIN_FILL = 0.94
 _MIN_GRADIENT_BLOCK = 64  # smaller ones reuse so little of what they load that the dense GEMM is quicker
@@ -101,8 +100,9 @@ def _allocate(
 def _launch(
     x: Tensor, values: Tensor, bias: Tensor | None, table: Tensor, outputs: int, block: int, transposed: bool
 ) -> Tensor:
-    if values.ndim == 3 and not transposed and _is_small(x, values):
-        return _launch_small(x, values, bias, table, outputs, block)
+    if values.ndim == 3 and not transposed and is_small(x, values):
+        dense = (None if each is None else each.contiguous() for each in (x, values, bias, table))
+        return small_launch(x, table, outputs, block)(*dense)
     from ceiling_scout.kernels.ops.bsr_matmul.kernel import bsr_gemm
 
     rows, weights, block_k = aligned_rows(x), aligned_rows(values), min(block, 64)
@@ -148,20 +148,18 @@ def _launch(
     return _ROUTE.run(x.device, variant, len(rows) * values.numel(), launch)
 
 
-def _is_small(x: Tensor, values: Tensor) -> bool:
+def is_small(x: Tensor, values: Tensor) -> bool:
     """By the weights that its tiles of tokens read."""
     return small.is_small(values, -(-x.numel() // x.shape[-1] // _SMALL_BLOCK_M) / _READS_PER_VALUE)
 
 
-def _launch_small(x: Tensor, values: Tensor, bias: Tensor | None, table: Tensor, outputs: int, block: int) -> Tensor:
-    rows, y = as_rows(x), x.new_empty((*x.shape[:-1], outputs))
-    (tokens, inputs), (lines, pairs, _) = rows.shape, table.shape
-    launch_kernel(
-        kernels_in(_KERNELS).bsr_gemm_small, (lines, -(-tokens // _SMALL_BLOCK_M)),
-        (rows, values.contiguous(), y, None if bias is None else bias.contiguous(), table.contiguous()),
-        tokens, pairs, rows.stride(0), inputs, outputs, block, _SMALL_BLOCK_M, num_stages=2,
-    )  # fmt: skip
-    return y
+def small_launch(x: Tensor, table: Tensor, outputs: int, block: int) -> Launch:
+    """It takes x, the values, the bias and the table, all contiguous."""
+    from ceiling_scout.kernels.ops.bsr_matmul.kernel import bsr_gemm_small
+
+    tokens, (lines, pairs, _) = x.numel() // x.shape[-1], table.shape
+    scalars = (tokens, pairs, x.shape[-1], outputs, block, _SMALL_BLOCK_M)
+    return Launch(bsr_gemm_small, (lines, -(-tokens // _SMALL_BLOCK_M)), scalars, (*x.shape[:-1], outputs), x.dtype)
 
 
 def _allocate_gradient(rows: Tensor, columns: Tensor, values: Tensor, by_row: Tensor, block: int) -> Tensor:
@@ -188,7 +186,6 @@ _op = define_op(
     _launch,
     _allocate,
 )
-_direct_op = direct(_op)
 _gradient_op = define_op(
     "bsr_weight_gradient(Tensor rows, Tensor columns, Tensor values, Tensor by_row, int block) -> Tensor",
     _launch_gradient,
@@ -202,7 +199,7 @@ def _matmul(
 ) -> Tensor:  # fmt: skip
     if needs_grad(x, values, bias):
         return _Matmul.apply(x, values, bias, by_row, by_column, places, outputs, block, transposed)
-    return _direct_op(x, values, bias, by_column if transposed else by_row, outputs, block, transposed)
+    return _op(x, values, bias, by_column if transposed else by_row, outputs, block, transposed)
 
 
 class _Matmul(torch.autograd.Function):

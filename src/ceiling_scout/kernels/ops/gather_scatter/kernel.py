@@ -171,7 +171,7 @@ def reduce_edges(
 
 @triton.jit(do_not_specialize=["edges", "table_rows"])
 def scan_edges(
-    Table, Index, Weight, Own, Amax, Key, Result, edges, table_rows,
+    Table, Index, Key, Weight, Own, Amax, Result, edges, table_rows,
     STRIDE: tl.constexpr, WIDTH: tl.constexpr, HEADS: tl.constexpr, MODE: tl.constexpr, ASCENDS: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ):  # fmt: skip

@@ -9,6 +9,7 @@ from ceiling_scout.kernels.ops.gather_scatter.sort import SortedEdges, refuse_pa
 from ceiling_scout.kernels.runtime.autotune import Autotuner
 from ceiling_scout.kernels.runtime.device import as_rows, next_power_of_two
 from ceiling_scout.kernels.runtime.launcher import kernels_in, launch_kernel
+from ceiling_scout.kernels.runtime.prepared import Launch
 
 _KERNELS = "ceiling_scout.kernels.ops.gather_scatter.kernel"
 # Up to here, looking through all the edges for each row should take the GPU less time than a sort takes the host.
@@ -46,20 +47,20 @@ def reduce_rows(
     count, (table_rows, width), heads = key.shape[0], table.shape, _heads(weight)
     columns, layout = _columns(table, width // heads), (table.stride(0), width, heads, mode)
     refuse_past_32_bits(count, rows, table_rows)
-    result, own = table.new_empty((rows, width), dtype=dtype), _dense(own)
+    own = _dense(own)
     if edges is None:
-        slices = heads * -(-width // heads // columns)
-        if count <= MAX_SCANNED_EDGES and count * rows * slices <= MAX_SCANNED_PAIRS:
-            tensors = (table, index.contiguous(), _dense(weight), own, amax, key.contiguous(), result)
-            launch_kernel(kernel.scan_edges, (rows, slices), tensors, count, table_rows, *layout, is_sorted, columns)
-            return result
+        if scanned := scan(mode, table, count, rows, heads, dtype, is_sorted):
+            return scanned(table, index.contiguous(), key.contiguous(), _dense(weight), own, amax)
         edges = sort_stably(key, index, rows, is_sorted)
         if weight is not None and edges.order is not None:  # once, and not for each slice of the columns
             weight, edges = weight[edges.order], edges._replace(order=None)
     inputs = (table, edges.index, None if weight is None else edges.order, _dense(weight), own, amax)
 
     chunks, narrow = -(-count // kernel.CHUNK.value), min(columns, 64)
-    partials = table.new_empty((chunks, width), dtype=torch.float32)
+    result, partials = (
+        table.new_empty((rows, width), dtype=dtype),
+        table.new_empty((chunks, width), dtype=torch.float32),
+    )
     launch_kernel(
         kernel.reduce_chunks, (-(-chunks // kernel.GROUP.value), heads * -(-width // heads // narrow)),
         (*inputs, edges.key, partials), count, rows, table_rows, *layout, narrow, num_warps=8, **_budget(80),
@@ -74,6 +75,19 @@ def reduce_rows(
 
     _TUNER.run(table.device, (columns, table.element_size(), count < 8 * rows), run)
     return result
+
+
+def scan(
+    mode: str, table: Tensor, count: int, rows: int, heads: int, dtype: torch.dtype, is_sorted: bool
+) -> Launch | None:
+    """For a small graph. It takes the table, index, key, weight, own and amax."""
+    table_rows, width = table.shape
+    columns = _columns(table, width // heads)
+    slices = heads * -(-width // heads // columns)
+    if count > MAX_SCANNED_EDGES or count * rows * slices > MAX_SCANNED_PAIRS:
+        return None
+    scalars = (count, table_rows, table.stride(0), width, heads, mode, is_sorted, columns)
+    return Launch(kernels_in(_KERNELS).scan_edges, (rows, slices), scalars, (rows, width), dtype)
 
 
 def weight_gradient(

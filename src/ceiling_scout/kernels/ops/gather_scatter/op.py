@@ -35,12 +35,20 @@ def gather_scatter(
     read on the host, so wrong ones cannot raise: an edge whose target is out of range is left out, one whose source
     is out of range carries NaN, and a broken promise makes the kernel's whole result NaN.
     """
-    _check(x, source, target, weight, size, reduce)
-    edges, (sources, width) = source.shape[0], x.shape
-    fits = 0 < size < MAX_ROWS and 0 < edges < MAX_ROWS and sources < MAX_ROWS and width <= MAX_WIDTH
-    if not (fits and can_launch(x, weight)):
+    check(x, source, target, weight, size, reduce)
+    if not is_supported(x, source, weight, size):
         return reference(x, source, target, weight, size, reduce)
     return along_edges(x, source, target, weight, size, reduce, is_sorted)
+
+
+def is_supported(x: Tensor, source: Tensor, weight: Tensor | None, size: int) -> bool:
+    edges, (sources, width) = source.shape[0], x.shape
+    fits = 0 < size < MAX_ROWS and 0 < edges < MAX_ROWS and sources < MAX_ROWS and width <= MAX_WIDTH
+    return fits and can_launch(x, weight)
+
+
+def result_dtype(x: Tensor, weight: Tensor | None) -> torch.dtype:
+    return x.dtype if weight is None else torch.promote_types(x.dtype, weight.dtype)
 
 
 def along_edges(
@@ -48,7 +56,7 @@ def along_edges(
     by_target: Sequence[Tensor] = (), by_source: Sequence[Tensor] = (),
 ) -> Tensor:  # fmt: skip
     """Unchecked. `weight` may be [edges, heads]. Sorts from `sort_edges` spare each pass its own."""
-    dtype = x.dtype if weight is None else torch.promote_types(x.dtype, weight.dtype)
+    dtype = result_dtype(x, weight)
     if not needs_grad(x, weight):
         return _forward_op(x, source, target, weight, size, reduce, is_sorted, dtype, *(by_target or _UNSORTED))
     # The backward finds each maximum's edges by their value, so that is kept unrounded.
@@ -58,7 +66,7 @@ def along_edges(
 
 
 def reference(x: Tensor, source: Tensor, target: Tensor, weight: Tensor | None, size: int, reduce: str) -> Tensor:
-    dtype = x.dtype if weight is None else torch.promote_types(x.dtype, weight.dtype)
+    dtype = result_dtype(x, weight)
     wide = torch.promote_types(dtype, torch.float32)
     # One row more on each side takes the indices that are out of range.
     exists = (source >= 0) & (source < len(x))
@@ -164,7 +172,7 @@ def _degrees(target: Tensor, size: int) -> Tensor:
     return target.new_zeros(size, dtype=torch.int32).index_add_(0, target.where(exists, 0), exists.int())
 
 
-def _check(x: Tensor, source: Tensor, target: Tensor, weight: Tensor | None, size: int, reduce: str) -> None:
+def check(x: Tensor, source: Tensor, target: Tensor, weight: Tensor | None, size: int, reduce: str) -> None:
     if x.ndim != 2 or not x.is_floating_point():
         raise ValueError(f"x must be a matrix of floats; it is {x.dtype} of shape {tuple(x.shape)}.")
     if reduce not in ("sum", "mean", "max"):
