@@ -19,7 +19,7 @@ from ceiling_scout.utils.runtime import patch_attr
 FORMATS = {"int4_linear": "int4", "fp4_linear": "nvfp4", "mxfp8_matmul": "mxfp8-e4m3-ocp"}
 FORMATS |= {"fp8_linear": "fp8-e4m3-block"}
 ROWS, WIDTH = 16, 512
-CALLS, ROUNDS = 30, 9  # few calls, so that the GPU's queue never fills and makes the host wait
+CALLS, ROUNDS = 30, 11  # few calls, so that the GPU's queue never fills and makes the host wait
 
 
 def random(*shape):
@@ -63,6 +63,13 @@ def cases():
         "gather_scatter",
         lambda: kernels.gather_scatter(x, source, sink, size=ROWS),
         lambda: torch.zeros_like(x).index_add_(0, sink, x[source]),
+    )
+    signal, taps = random(1, WIDTH, 32), random(WIDTH, 4)
+    filters = taps[:, None]
+    yield (
+        "causal_conv",
+        lambda: kernels.causal_conv(signal, taps, bias, silu=True),
+        lambda: F.silu(F.conv1d(signal, filters, bias, padding=3, groups=WIDTH)[..., :32]),
     )
     yield "soft_dtw", lambda: kernels.soft_dtw(points, points), lambda: soft_dtw(points, points)
     yield "bsr_matmul", lambda: kernels.bsr_matmul(x, blocks), lambda: F.linear(x, w)

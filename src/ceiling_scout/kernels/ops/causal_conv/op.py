@@ -9,7 +9,7 @@ from torch import Tensor
 from ceiling_scout.catalog import CAUSAL_CONV
 from ceiling_scout.kernels.common.pdl import pdl_options, supports_pdl
 from ceiling_scout.kernels.runtime.device import can_launch
-from ceiling_scout.kernels.runtime.library import define_op, needs_grad, refuse_second_derivative
+from ceiling_scout.kernels.runtime.library import define_op, direct, needs_grad, refuse_second_derivative
 
 _FORWARD_TILE = {"BLOCK_L": 32, "BLOCK_C": 256}
 _BACKWARD_TILE = {"BLOCK_L": 16, "BLOCK_C": 256}
@@ -35,7 +35,7 @@ def causal_conv(
         return causal_conv(joined, weight, bias, silu=silu)[..., kept:].to(x.dtype).mT.contiguous().mT
     if not is_ours:
         return reference(x, weight, bias, silu)
-    return _CausalConv.apply(x, weight, bias, silu) if has_grad else _forward_op(x, weight, bias, silu)
+    return _CausalConv.apply(x, weight, bias, silu) if has_grad else _direct_op(x, weight, bias, silu)
 
 
 def reference(x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool) -> Tensor:
@@ -105,6 +105,7 @@ def _launch_backward(grad: Tensor, x: Tensor, weight: Tensor, bias: Tensor | Non
 _forward_op = define_op(
     "causal_conv(Tensor x, Tensor weight, Tensor? bias, bool silu) -> Tensor", _launch_forward, _allocate
 )
+_direct_op = direct(_forward_op)
 _step_op = define_op(
     "causal_conv_step(Tensor x, Tensor weight, Tensor? bias, Tensor(a!) state, bool silu) -> Tensor",
     _launch_step,
