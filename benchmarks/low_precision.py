@@ -39,11 +39,15 @@ def run(model, forward, step):
 
 
 def logits_of(model, step):
-    """At the prompt's last token."""
+    """At the prompt's last token, or in `generate` at the next: `int4` leaves the prompt alone."""
     config = model.generation_config
-    with patch_attr(config, "return_dict_in_generate", True), patch_attr(config, "output_logits", True):
+    with (
+        patch_attr(config, "return_dict_in_generate", True),
+        patch_attr(config, "output_logits", True),
+        patch_attr(config, "sequence_bias", [[[1], 1e4]]),  # so that all go on from the same token
+    ):
         logits = step().logits
-    return (logits[0] if isinstance(logits, tuple) else logits[:, -1]).double()
+    return (logits[1] if isinstance(logits, tuple) else logits[:, -1]).double()
 
 
 def measure(case):
@@ -55,7 +59,7 @@ def measure(case):
     }
     steps = {name: partial(run, model, forward, step) for name, forward in forwards.items()}
     logits = {name: logits_of(model, work) for name, work in steps.items()}
-    timings = time_steps(steps, rounds=5, warmup=2)
+    timings = time_steps(steps, rounds=3, warmup=2)
     return [
         {
             "case": case,

@@ -57,10 +57,10 @@ def _is_pure(target: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     return not ("out" in kwargs or kwargs.get("inplace") or (name == "silu" and args[1:] and args[1]))
 
 
-def _frozen(value: Any, operands: list[Tensor]) -> Hashable | None:
+def _frozen(value: Any, operands: list[Tensor]) -> Any:
     """A key for the value, whose tensors are added to `operands`. None if it holds anything unusual."""
     if isinstance(value, SymInt):
-        return value.node.expr  # type: ignore[no-any-return]
+        return value.node.expr
     if isinstance(value, _CONSTANTS):
         return type(value), value
     if isinstance(value, slice | tuple | list):

@@ -70,8 +70,8 @@ def _load_x(X, NormWeight, group, thread, K: tl.constexpr):
             if NormWeight is not None:
                 pair = fma_pairs(pair, weights[index], negative_zero)
             scaled += (fma_pairs(pair, boost, negative_zero),)
-        a, b = _exchange(scaled[0], scaled[1], thread, 1)
-        c, d = _exchange(scaled[2], scaled[3], thread, 1)
+        a, b = _exchange(scaled[0], scaled[1], thread, 1)  # type: ignore[misc]
+        c, d = _exchange(scaled[2], scaled[3], thread, 1)  # type: ignore[misc]
         a, c = _exchange(a, c, thread, 2)
         b, d = _exchange(b, d, thread, 2)
         pairs += ((a, b), (c, d))
@@ -166,7 +166,7 @@ def int4_gemv(
             both = scales[step][index]
             scale, offset = (both << 16).to(tl.float32, bitcast=True), (both & -65536).to(tl.float32, bitcast=True)
             terms += (kept[index] * scale + offset * sums[index],)
-        upper, lower, squares = upper + terms[0] + terms[1], lower + terms[2] + terms[3], squares + more_squares
+        upper, lower, squares = upper + terms[0] + terms[1], lower + terms[2] + terms[3], squares + more_squares  # type: ignore[misc]
     if RMS:
         factor /= tl.sqrt(tl.sum(squares) / K + eps)
     totals = tl.sum(tl.sum(tl.join(upper, lower).reshape(WARPS, 8, 4, 2), 2), 0) * factor
