@@ -165,7 +165,7 @@ enum {
   CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE, cudaEnableDefault, cudaFuncAttributeMaxDynamicSharedMemorySize,
   CU_TENSOR_MAP_SWIZZLE_64B = 64, CU_TENSOR_MAP_SWIZZLE_128B = 128, CUDART_VERSION = 13000,
 };
-struct CUtensorMap { char* values; int64_t columns, rows, row_bytes; int box_columns, box_rows, swizzle; };
+struct CUtensorMap { char* values; int64_t columns, rows, row_bytes; int box_columns, box_rows, swizzle, size[2], first[2], last[2], every[2]; };
 
 int encode_map(CUtensorMap* map, int, int, void* values, const uint64_t* sides, const uint64_t* row_bytes,
                const uint32_t* box, const uint32_t*, int, int swizzle, int, int) {
@@ -173,7 +173,17 @@ int encode_map(CUtensorMap* map, int, int, void* values, const uint64_t* sides, 
   return !values || uintptr_t(values) % 16 || *row_bytes % 16 || box[1] > 256 || 2 * box[0] != swizzle;
 }
 using PFN_cuTensorMapEncodeTiled_v12000 = decltype(&encode_map);
-void cudaGetDriverEntryPointByVersion(const char*, void** found, ...) { *found = (void*)encode_map; }
+int encode_im2col(CUtensorMap* map, int, int, void* values, const uint64_t* sides, const uint64_t* bytes, const int* first,
+                  const int* last, int channels, int pixels, const uint32_t* every, int, int swizzle, int, int) {
+  *map = {(char*)values, int64_t(sides[0]), int64_t(sides[1] * sides[2] * sides[3]), int64_t(*bytes), channels, pixels, swizzle};
+  for (int dim : {0, 1})
+    map->size[dim] = sides[1 + dim], map->first[dim] = first[dim], map->last[dim] = last[dim], map->every[dim] = every[1 + dim];
+  return uintptr_t(values) % 16 || bytes[1] != *bytes * sides[1] || bytes[2] != bytes[1] * sides[2];
+}
+using PFN_cuTensorMapEncodeIm2col_v12000 = decltype(&encode_im2col);
+void cudaGetDriverEntryPointByVersion(const char* name, void** found, ...) {
+  *found = strstr(name, "Im2col") ? (void*)encode_im2col : (void*)encode_map;
+}
 void cudaDriverGetVersion(int* version) { *version = CUDART_VERSION; }
 int cudaSetDevice(int) { return 0; }
 void cudaFuncSetAttribute(auto...) {}
@@ -215,6 +225,22 @@ struct SM90_TMA_LOAD_MULTICAST_2D {
 struct SM90_TMA_LOAD_2D {
   static void copy(const CUtensorMap* map, uint64_t* filled, auto... rest) {
     SM90_TMA_LOAD_MULTICAST_2D::copy(map, filled, 1 << blockIdx.x % 2, rest...);
+  }
+};
+struct SM90_TMA_LOAD_IM2COL_4D {
+  static void copy(const CUtensorMap* map, uint64_t* filled, void* to, int channel, int left, int up, int image, int across, int down) {
+    CUtensorMap pixel = *map;
+    pixel.box_rows = 1;
+    for (int row = 0; row < map->box_rows; ++row) {
+      const int x = left + across, y = up + down;
+      const bool inside = 0 <= x && x < map->size[0] && 0 <= y && y < map->size[1];
+      const int index = inside ? (image * map->size[1] + y) * map->size[0] + x : map->rows;
+      copy_box(pixel, own_memory(), cast_smem_ptr_to_uint(to) + row * 2 * map->box_columns, channel, index, false);
+      if ((left += map->every[0]) < map->size[0] + map->last[0]) continue;
+      left = map->first[0];
+      if ((up += map->every[1]) >= map->size[1] + map->last[1]) up = map->first[1], ++image;
+    }
+    ((Barrier*)filled)->change(0, -2 * map->box_rows * map->box_columns);
   }
 };
 // A store happens as late as it may, so that a box that is reused too soon shows.
@@ -278,6 +304,6 @@ template <class Element> struct Instruction {
 #define INSTRUCTIONS(n)                                                                     \
   template <Major, Major> using MMA_64x##n##x16_F32BF16BF16_SS = Instruction<BrainFloat>; \
   template <Major, Major> using MMA_64x##n##x16_F32F16F16_SS = Instruction<_Float16>;
-INSTRUCTIONS(128) INSTRUCTIONS(192)
+INSTRUCTIONS(128) INSTRUCTIONS(160) INSTRUCTIONS(192)
 }  // namespace SM90::GMMA
 }  // namespace cute

@@ -32,10 +32,11 @@ class Epilogue(NamedTuple):
     gated: bool = False
     adds_residual: bool = False
     save_preact: bool = False  # for the backward pass
+    convolves: bool = False
 
     @property
     def name(self) -> str:
-        return "gated_linear" if self.gated else "linear_act"
+        return "convolution" if self.convolves else "gated_linear" if self.gated else "linear_act"
 
 
 WIDE, NARROW = TILINGS = (Tiling(192, 5, 6.05e6, 6.8), Tiling(128, 6, 5.25e6, 5.5))

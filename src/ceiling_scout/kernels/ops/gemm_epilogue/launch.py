@@ -22,7 +22,7 @@ DTYPES = {torch.bfloat16: "bfloat16", torch.float16: "float16"}
 BAND = 8  # pairs of tiles, down the result, that share the weight's slices in L2
 
 _MATRIX: list[Any] = [ctypes.c_void_p, ctypes.c_int64]
-_ARGUMENTS: list[Any] = _MATRIX * 4 + [ctypes.c_void_p] * 5 + [ctypes.c_int] * 6 + [ctypes.c_void_p]
+_ARGUMENTS: list[Any] = _MATRIX * 4 + [ctypes.c_void_p] * 5 + [ctypes.c_int] * 6 + [ctypes.c_void_p] * 2
 
 
 class Operands(NamedTuple):
@@ -81,7 +81,7 @@ def launch(epilogue: Epilogue, tiling: Tiling, operands: Operands) -> list[Tenso
     outputs = [result.data_ptr() for result in results] + [0] * (3 - len(results))
     shape = (operands.x.numel() // k, n, k)
     where = (device.index or 0, num_sms(device), _current_stream(device))
-    if error := entry(*x, *weight, *up_weight, *residual, bias[0], up_bias[0], *outputs, *shape, BAND, *where):
+    if error := entry(*x, *weight, *up_weight, *residual, bias[0], up_bias[0], *outputs, *shape, BAND, *where, None):
         raise RuntimeError(f"Ceiling Scout's {epilogue.name} failed on {shape}: {error.decode()}.")
     return results
 
