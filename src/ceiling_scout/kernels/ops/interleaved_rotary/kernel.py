@@ -27,7 +27,8 @@ def rotate_pairs(
     sin = tl.load(_token(Sin, batch, position) + column, in_head, 0).to(tl.float32)
     if Weight is not None:
         rstd = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / HEAD_DIM + tl.cast(eps, tl.float32))
-        x *= rstd * tl.load(Weight + column, in_head, 0).to(tl.float32)
+        # Loaded for each head: as one row, it would give the sum a layout with a shuffle for each value.
+        x *= rstd * tl.load(Weight + tl.broadcast_to(column, x.shape), mask, 0).to(tl.float32)
     even, odd = x.reshape(BLOCK_H, BLOCK_D // 2, 2).split()
     turned = tl.join(-odd, even).reshape(BLOCK_H, BLOCK_D)
     tl.store(_token(Out, batch, position) + head * Out[3] + column, x * cos + turned * sin, mask)
