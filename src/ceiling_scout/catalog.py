@@ -115,6 +115,12 @@ CHAIN = Pattern("chain", "fusible-chain", "torch-compile")
 WRITTEN_OUT_ATTENTION = Pattern("written-out-attention", "written-out-attention", "library-attention")
 NEEDLESS_MASK = Pattern("needless-mask", "slow-attention-backend", "no-needless-mask")
 DROPOUT_ATTENTION = Pattern("dropout-attention", None, "dropout-attention", "attention", HALVES, widths=(64, 128))
+# Its weights need the range of float32's exponents. Narrower heads would be mostly padding.
+UNMASKED_ATTENTION = Pattern(
+    "unmasked-attention", None, "unmasked-attention", None, ("bfloat16",),
+    widths=(40, 48, 56, 64, 112, 120, 128), needs_hopper=True, inference_only=True,
+)  # fmt: skip
+UPSAMPLED_CONV = Pattern("upsampled-conv", None, "upsampled-conv", min_flops=1e10, inference_only=True)
 # Of a linear layer whose weight has an odd side. With a shorter side, copying an operand takes longer than the slow
 # GEMM did; fewer FLOPs are mostly latency, aligned or not.
 UNALIGNED_LINEAR = Pattern(

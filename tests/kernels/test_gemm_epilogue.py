@@ -12,8 +12,10 @@ from ceiling_scout.costs import count
 from ceiling_scout.cutlass import building
 from ceiling_scout.kernels import gated_linear, linear_act
 from ceiling_scout.kernels.common.activations import ACTIVATIONS
+from ceiling_scout.kernels.ops.conv_bias_relu.op import conv_add
+from ceiling_scout.kernels.ops.gemm_epilogue import convolution
 from ceiling_scout.kernels.ops.gemm_epilogue import launch as fused_gemm
-from ceiling_scout.kernels.ops.gemm_epilogue.heuristic import NARROW, TILINGS, WIDE, Epilogue, best_tiling
+from ceiling_scout.kernels.ops.gemm_epilogue.heuristic import MEDIUM, NARROW, TILINGS, WIDE, Epilogue, best_tiling
 from ceiling_scout.kernels.ops.gemm_epilogue.op import gated_reference, reference
 from ceiling_scout.schema.calls import Call, Tensor
 from ceiling_scout.utils.errors import ScoutError
@@ -60,6 +62,38 @@ def test_every_tiling_with_ragged_edges_and_several_tiles_a_block(kernel, tiling
     assert_same_forward(linear_act, reference, layer(rows, n, 72))
     assert_same_forward(gated_linear, gated_reference, gated_layer(rows, n // 16 * 8 + 8, 72))
     assert len(launches) == 2
+
+
+def test_the_medium_tiling(kernel):
+    launches = kernel(MEDIUM)
+    assert_same_forward(linear_act, reference, [*layer((2, 261), 328, 72), None])
+    assert len(launches) == 1
+
+
+@pytest.mark.parametrize(
+    ("tiling", "taps", "stride", "padding", "addends"),
+    [
+        (MEDIUM, (3, 3), [1, 1], [1, 1], (True, True)),
+        (MEDIUM, (1, 1), [1, 1], [0, 0], (False, True)),
+        (MEDIUM, (2, 2), [1, 1], [1, 1], (False, False)),
+        (NARROW, (3, 2), [2, 3], [2, 0], (True, False)),
+    ],
+)
+def test_a_convolution_whose_tiles_cross_lines_and_images(kernel, monkeypatch, tiling, taps, stride, padding, addends):
+    kernel(tiling)
+    monkeypatch.setattr(torch.nn.functional, "conv2d", None)  # so that cuDNN cannot stand in
+    monkeypatch.setattr(convolution, "MIN_IMAGE_BYTES", convolution.MIN_IMAGE_BYTES * (DEVICE == "cuda"))
+    images, steps = 301 if DEVICE == "cuda" else 3, (stride, padding, [1, 1], 1)
+    x, weight = random(images, 9, 11, 128, dtype=BF16).permute(0, 3, 1, 2), random(168, 128, *taps, dtype=BF16) / 16
+    residual = torch.randn_like(torch.conv2d(x, weight, None, *steps))
+    added = [
+        each if is_given else None for each, is_given in zip((random(168, dtype=BF16), residual), addends, strict=True)
+    ]
+
+    def eager(x, weight, bias, residual):
+        return torch.conv2d(x, weight, bias, *steps) + (0 if residual is None else residual)
+
+    assert_same_forward(lambda *operands: conv_add(*operands, *steps), eager, [x, weight, *added])
 
 
 @pytest.mark.parametrize(("m", "n", "k"), [(1, 8, 8), (3, 200, 64), (130, 16, 456)])
@@ -189,6 +223,14 @@ def test_the_kernel_is_chosen_only_where_it_should_win():
     assert not chosen((32768, 768, 3072), None) and not chosen((4096, 14336, 4096), "relu", library_fuses=True)
 
 
+def test_plain_layers_and_convolutions_are_taken_where_they_were_faster():
+    plain, conv = Epilogue("bfloat16", None), Epilogue("bfloat16", None, convolves=True)
+    shapes = [(32768, 2304, 768), (32768, 320, 320), (4608, 3072, 3072), (2048, 1280, 5120)]
+    assert [best_tiling(plain, *shape, 132, False, 1) for shape in shapes] == [WIDE, MEDIUM, None, None]
+    shapes = [(32768, 320, 2880), (8192, 640, 11520), (2048, 1280, 11520), (512, 1280, 11520)]
+    assert [best_tiling(conv, *shape, 132, False, 0) for shape in shapes] == [MEDIUM, MEDIUM, MEDIUM, None]
+
+
 def test_the_cost_counts_both_weights_and_what_is_kept():
     x, weight = Tensor((2, 5, 8), "bfloat16"), Tensor((16, 8), "bfloat16")
     plain = count(Call("ceiling_scout::linear_act", (x, weight, None, None, "gelu", False)))
@@ -221,3 +263,14 @@ def test_past_two_to_the_31_elements(kernel):
     weights = gated_layer((1,), 4096, 64)[1:]
     assert_same_forward(lambda *_: gated_linear(x, *weights)[-600:], gated_reference, [x[-600:], *weights])
     assert len(launches) == 3
+
+
+@pytest.mark.gpu
+def test_a_convolution_past_two_to_the_31_elements(kernel):
+    kernel(NARROW)
+    x = torch.randn(2**31 // (64 * 1024) + 3, 32, 32, 64, device="cuda", dtype=BF16).permute(0, 3, 1, 2)
+    weight, bias, steps = random(64, 64, 3, 3, dtype=BF16) / 16, random(64, dtype=BF16), ([1, 1], [1, 1], [1, 1], 1)
+    found = conv_add(x, weight, bias, x, *steps)[-2:]
+    assert_same_forward(
+        lambda *_: found, lambda *given: torch.conv2d(*given, *steps) + given[0], [x[-2:], weight, bias]
+    )

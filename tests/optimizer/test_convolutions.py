@@ -1,5 +1,6 @@
 import copy
 import re
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from rewriting import rewritten
 from small_models import DEVICE, remedied
 from torch import nn
 
+from ceiling_scout import catalog
 from ceiling_scout.kernels.ops.conv_bias_relu.filters import channels_last_filters
 from ceiling_scout.kernels.ops.conv_bias_relu.op import conv_add, routes
 
@@ -173,6 +175,32 @@ def test_patches_with_a_ragged_edge(size, names):
     operands = [random(*shape, dtype=DTYPES[-1]) for shape in [(2, 3, 23, 17), (24, 3, *size), (24,)]]
     assert_matches_eager(forward, embedded, operands)
     assert forward.remedies[-1].summary()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("options", "padding", "applies"),
+    [
+        ({"scale_factor": 2.0}, 1, True),
+        ({"size": (6, 10), "mode": "nearest-exact"}, 1, True),
+        ({"scale_factor": 2.1}, 1, False),
+        ({"scale_factor": 2, "mode": "bilinear"}, 1, False),
+        ({"scale_factor": 2}, 0, False),
+    ],
+)
+def test_a_convolution_of_an_enlarged_image(options, padding, applies, dtype, monkeypatch):
+    def enlarged(x, weight, bias):
+        return F.conv2d(F.interpolate(x, **options), weight, bias, padding=padding)
+
+    monkeypatch.setattr(catalog, "UPSAMPLED_CONV", replace(catalog.UPSAMPLED_CONV, min_flops=1))
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    forward = rewritten(enlarged, "channels-last", "upsampled-conv")
+    operands = [random(*shape, dtype=dtype) for shape in [(2, 72, 3, 5), (20, 72, 3, 3), (20,)]]
+    with torch.no_grad():
+        found, expected = forward(*operands), enlarged(*operands)
+    forward.forget()
+    assert_close_as_eager(found, expected, enlarged(*(each.double() for each in operands)))
+    assert bool(forward.remedies[1].summary()) == applies and found.stride() == expected.stride()
 
 
 @pytest.mark.gpu

@@ -110,6 +110,16 @@ def concatenated(self, x):
     return F.linear(torch.cat([self.second(x), self.first(x)], -1), self.wide.weight[:WIDTH], self.first.bias)
 
 
+def enlarged_image(self, x):
+    image = F.interpolate(x.unflatten(-1, (16, 4)).permute(0, 3, 1, 2), scale_factor=2.0)
+    return F.conv2d(image, self.conv.weight, self.conv.bias, padding=1)
+
+
+def unmasked_attention(self, x):
+    q, k = heads(self, x)
+    return F.scaled_dot_product_attention(q, k, k)
+
+
 def normed_image(self, x):
     return F.silu(F.group_norm(self.conv(x.unflatten(-1, (16, 4)).permute(0, 3, 1, 2)), 2))
 
@@ -167,6 +177,9 @@ CASES = [
     ("int4", lambda self, x: self.wide(x.repeat(1, 1, 2)), False, "quantized_linear"),
     ("fp8", lambda self, x: self.wide(x.repeat(1, 1, 2)), False, "quantized_linear"),
     ("group-norm", normed_image, False, "group_norm_act"),
+    ("upsampled-conv", enlarged_image, False, "upsampled_conv"),
+    ("unmasked-attention", unmasked_attention, False, "attend_to_all"),
+    ("linear-bias", lambda self, x: self.first(x), False, "biased_layer"),
     ("gather-scatter", message_passing, False, "pass_messages"),
     ("causal-conv", lambda self, x: convolve(self.first(x).mT, self.up.weight[:, :4]), True, "short_conv"),
     ("linear-scan", linear_attention, True, "scout.scan."),
@@ -201,6 +214,8 @@ def any_size_pays(monkeypatch):
     round_as_a_gpu_does(monkeypatch)
     monkeypatch.setattr(catalog, "GATHER_SCATTER", replace(catalog.GATHER_SCATTER, min_values=1))
     monkeypatch.setattr(catalog, "EMBEDDING", replace(catalog.EMBEDDING, min_rows=1))
+    monkeypatch.setattr(catalog, "UPSAMPLED_CONV", replace(catalog.UPSAMPLED_CONV, min_flops=1))
+    monkeypatch.setattr("ceiling_scout.optimizer.passes.unmasked_attention._kernel_wins", lambda *_: True)
     monkeypatch.setattr(launch, "tiling_for", lambda *_, **__: "any")
     monkeypatch.setattr(launch, "tiling_for_operands", lambda *_: None)
 

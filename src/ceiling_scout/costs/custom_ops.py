@@ -20,6 +20,7 @@ FORMULAS = Formulas()
 # Attention does the same work as the library's.
 
 FORMULAS.of("ceiling_scout::attention", "q k v _ dropout causal")(attention_cost)
+FORMULAS.of("ceiling_scout::unmasked_attention", "q k v")(attention_cost)
 FORMULAS.of("ceiling_scout::attention_backward", "grad q k v _ _ _ dropout causal")(attention_cost)
 
 

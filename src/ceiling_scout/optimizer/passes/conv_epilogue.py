@@ -5,10 +5,11 @@ from typing import Any
 from torch.fx import GraphModule, Node
 
 from ceiling_scout.compat.torch import require_symbols
-from ceiling_scout.kernels.ops.conv_bias_relu.op import conv_add, conv_relu
+from ceiling_scout.kernels.ops.conv_bias_relu.op import conv_add, conv_relu, is_linear_layer
 from ceiling_scout.optimizer.fx import nodes as fx
 from ceiling_scout.optimizer.fx.effects import no_side_effects_between
 from ceiling_scout.optimizer.fx.replace import inserting_for
+from ceiling_scout.optimizer.passes._fused_gemm import convolution_wins, plain_kernel_wins
 from ceiling_scout.optimizer.passes.channels_last import channels_last
 from ceiling_scout.optimizer.patterns.convolutions import conv_arguments, is_channels_last, pair
 from ceiling_scout.optimizer.remedy import Remedy
@@ -25,9 +26,10 @@ class ConvEpilogue(Remedy):
             x, weight, bias, *steps, groups = conv_arguments(conv).values()
             end = [conv, *following][-1]
             has_relu = fx.called(end) == "relu"
-            if not (has_relu or (bias and not self.before_a_compiler)):  # which fuses the adds into their readers
-                continue
             if not _is_plain(conv, [x, weight, bias, residual, end], steps):
+                continue
+            saves_a_pass = bias and not self.before_a_compiler  # which fuses the adds into their readers
+            if not (has_relu or self._kernel_wins(conv, residual is not None) or saves_a_pass):
                 continue
             with inserting_for(end):
                 x, weight, residual = (node and channels_last(node) for node in (x, weight, residual))
@@ -36,6 +38,14 @@ class ConvEpilogue(Remedy):
             end.replace_all_uses_with(fused)
             fx.remove([conv, *following])
             self.num_matches += 1
+
+    def _kernel_wins(self, conv: Node, adds_residual: bool) -> bool:
+        """At the sizes that were traced. If so, our GEMM is built now."""
+        x, weight, bias, *steps, groups = conv_arguments(conv).values()
+        image, filters, geometry = fx.example(x), fx.example(weight), (*map(pair, steps), groups)
+        if is_linear_layer(filters, adds_residual, geometry):
+            return bool(bias) and plain_kernel_wins(self, image.permute(0, 2, 3, 1), fx.size_hint(filters.shape[0]))
+        return convolution_wins(self, image, filters.shape, geometry, bool(bias) + adds_residual)
 
     def summary(self) -> str | None:
         return f"{self.num_matches} convolutions apply their own bias, residual and ReLU" if self.num_matches else None

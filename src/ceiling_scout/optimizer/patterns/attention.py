@@ -235,3 +235,11 @@ def _keeps_values(node: Node, site: AttentionSite) -> bool:
         return False
     site.heads = heads
     return True
+
+
+def heads_line_up(query: Node, key: Node, value: Node) -> bool:
+    """As our kernels need them, with heads of one fixed size. The library also broadcasts."""
+    q, k, v = map(fx.shape, (query, key, value))
+    if not (len(q) == len(k) == 4 and k == v and isinstance(q[1], int) and isinstance(k[1], int)):
+        return False
+    return q[0] == k[0] and q[3] == k[3] and isinstance(q[3], int) and q[1] % k[1] == 0

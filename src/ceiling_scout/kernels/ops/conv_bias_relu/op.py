@@ -1,4 +1,4 @@
-"""Convolution + bias + residual for inference. With a ReLU, by whichever library route is fastest on that shape."""
+"""Convolution + bias + residual for inference. With a ReLU, by the fastest library route; else perhaps by our GEMM."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ceiling_scout.compat import torch as private
+from ceiling_scout.kernels.ops.gemm_epilogue import convolution
+from ceiling_scout.kernels.ops.gemm_epilogue.op import linear_act
 from ceiling_scout.kernels.runtime.autotune import CheckedAutotuner
 from ceiling_scout.kernels.runtime.device import can_launch
 from ceiling_scout.kernels.runtime.library import define_op
@@ -74,12 +76,19 @@ def _launch(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | N
     return _TUNER.run(x.device, key, run)
 
 
-def _launch_add(x: Tensor, weight: Tensor, bias: Tensor, residual: Tensor | None, *geometry: Any) -> Tensor:
-    if residual is None and x.element_size() == 2 and _is_pointwise(weight, geometry):  # cuDNN has TF32, cuBLAS not
-        return F.linear(x.permute(0, 2, 3, 1), weight.flatten(1), bias).permute(0, 3, 1, 2).detach()
+def is_linear_layer(weight: Tensor, adds_residual: bool, geometry: Geometry) -> bool:
+    return not adds_residual and weight.element_size() == 2 and _is_pointwise(weight, geometry)  # cuBLAS has no TF32
+
+
+def _launch_add(x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, *geometry: Any) -> Tensor:
+    if is_linear_layer(weight, residual is not None, geometry):
+        return linear_act(x.permute(0, 2, 3, 1), weight.flatten(1), bias, None).permute(0, 3, 1, 2).detach()
+    conv = convolution.Convolution(x.shape, weight.shape, *geometry)
+    if tiling := convolution.tiling_for(conv, x.dtype, x.device, (bias is not None) + (residual is not None)):
+        return convolution.convolve(conv, tiling, x, weight, bias, residual)
     y = F.conv2d(x, weight, None, *geometry).contiguous(memory_format=torch.channels_last)
-    if not can_launch(y) or y.shape[1] >= 2**19:
-        y += bias[:, None, None]
+    if bias is None or not can_launch(y) or y.shape[1] >= 2**19:
+        y = y if bias is None else y.add_(bias[:, None, None])
         return y if residual is None else y.add_(residual)
     from ceiling_scout.kernels.ops.conv_bias_relu.kernel import add_bias
 

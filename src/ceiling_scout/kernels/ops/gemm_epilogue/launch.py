@@ -14,7 +14,7 @@ from ceiling_scout import catalog
 from ceiling_scout.cutlass import toolchain
 from ceiling_scout.cutlass.problems import MAX_DIM
 from ceiling_scout.kernels.common.linear_operands import aligned_rows
-from ceiling_scout.kernels.ops.gemm_epilogue.heuristic import TILINGS, Epilogue, Tiling, best_tiling
+from ceiling_scout.kernels.ops.gemm_epilogue.heuristic import Epilogue, Tiling, best_tiling, tilings_of
 from ceiling_scout.kernels.runtime.device import can_launch, is_hopper, is_tma_aligned, num_sms
 from ceiling_scout.utils.errors import ScoutError
 
@@ -47,15 +47,15 @@ def is_supported(x: Tensor, *others: Tensor | None) -> bool:
 
 
 def tiling_for(
-    epilogue: Epilogue, m: int, n: int, k: int, has_bias: bool, device: torch.device, *, for_any_m: bool = False
+    epilogue: Epilogue, m: int, n: int, k: int, addends: int, device: torch.device, *, for_any_m: bool = False
 ) -> Tiling | None:
     """None where the library is to do the work. Builds the kernel if need be, and `for_any_m` the other tiling too."""
     if unsupported_reason(device) or not catalog.LINEAR_ACT.accepts(width=k, outputs=n) or max(m, n, k) > MAX_DIM:
         return None
-    tiling = best_tiling(epilogue, m, n, k, num_sms(device), has_bias and library_fuses(epilogue))
+    tiling = best_tiling(epilogue, m, n, k, num_sms(device), bool(addends) and library_fuses(epilogue), addends)
     if tiling and for_any_m:  # side by side, so that no later batch waits ten seconds for nvcc
         with ThreadPoolExecutor() as pool:
-            list(pool.map(functools.partial(entry_point, epilogue), TILINGS))
+            list(pool.map(functools.partial(entry_point, epilogue), tilings_of(epilogue)))
     return tiling if tiling and entry_point(epilogue, tiling) else None
 
 
@@ -73,17 +73,26 @@ def tiling_for_operands(epilogue: Epilogue, operands: Operands) -> Tiling | None
 
 def launch(epilogue: Epilogue, tiling: Tiling, operands: Operands) -> list[Tensor]:
     """The output, then any saved pre-activations."""
-    entry, device, (n, k) = entry_point(epilogue, tiling), operands.x.device, operands.weight.shape
+    results = allocate(operands.x, operands.weight, 1 + epilogue.save_preact * (1 + epilogue.gated))
+    n, k = operands.weight.shape
+    launch_into(results, epilogue, tiling, operands, (operands.x.numel() // k, n, k))
+    return results
+
+
+def launch_into(
+    results: list[Tensor], epilogue: Epilogue, tiling: Tiling, operands: Operands, shape: tuple[int, int, int],
+    geometry: Any = None,
+) -> None:  # fmt: skip
+    entry, device = entry_point(epilogue, tiling), operands.x.device
     assert entry is not None
     held = [None if tensor is None else aligned_rows(tensor) for tensor in operands]  # copies must outlive the call
     x, weight, bias, up_weight, up_bias, residual = ((0, 0) if t is None else (t.data_ptr(), t.stride(0)) for t in held)
-    results = allocate(operands.x, operands.weight, 1 + epilogue.save_preact * (1 + epilogue.gated))
     outputs = [result.data_ptr() for result in results] + [0] * (3 - len(results))
-    shape = (operands.x.numel() // k, n, k)
     where = (device.index or 0, num_sms(device), _current_stream(device))
-    if error := entry(*x, *weight, *up_weight, *residual, bias[0], up_bias[0], *outputs, *shape, BAND, *where, None):
+    if error := entry(
+        *x, *weight, *up_weight, *residual, bias[0], up_bias[0], *outputs, *shape, BAND, *where, geometry
+    ):
         raise RuntimeError(f"Ceiling Scout's {epilogue.name} failed on {shape}: {error.decode()}.")
-    return results
 
 
 def allocate(x: Tensor, weight: Tensor, count: int) -> list[Tensor]:
