@@ -6,17 +6,21 @@ import triton.language as tl
 
 from ceiling_scout import kernels
 from ceiling_scout.kernels.ops.adam.op import adam_update
+from ceiling_scout.kernels.ops.adaptive_norm.op import adaptive_norm
 from ceiling_scout.kernels.ops.checksum.op import Checksums
+from ceiling_scout.kernels.ops.conv_bias_relu.upsampled import upsampled_conv
 from ceiling_scout.kernels.ops.decode_attention.op import store_and_attend
 from ceiling_scout.kernels.ops.decode_prologue.op import decode_mask, rotary_tables
 from ceiling_scout.kernels.ops.gemv.op import QUANTIZED_LINEARS, add_or_gate, fused_gemv
 from ceiling_scout.kernels.ops.group_norm.op import group_norm
+from ceiling_scout.kernels.ops.interleaved_rotary.op import interleaved_rotary
 from ceiling_scout.kernels.ops.linear_cross_entropy import op as linear_cross_entropy_op
 from ceiling_scout.kernels.ops.lora.launch import Dropout
 from ceiling_scout.kernels.ops.lora.op import adapted_mlp
 from ceiling_scout.kernels.ops.norm_rotary.op import norm_rotary
 from ceiling_scout.kernels.ops.sampling import op as sampling_op
 from ceiling_scout.kernels.ops.top_k_router.op import top_k_router
+from ceiling_scout.kernels.ops.unmasked_attention.op import unmasked_attention
 from ceiling_scout.kernels.ops.varlen_attention.op import varlen_attention
 from ceiling_scout.kernels.quant.autograd import dense
 from ceiling_scout.kernels.runtime import small
@@ -101,6 +105,22 @@ def normed_rotary(size):
 
 def image_norm(channels):
     group_norm(random(2, channels, 7, 9), 4, random(channels), random(channels), activation="silu")
+
+
+def diffusion_block(size):
+    rows, vectors = random(2, 2, 37, 5 * size), random(3, 2, 1, 5 * size)
+    y, _ = adaptive_norm(rows[0], vectors[0], rows[1], None, None, *vectors[1:], 1, 1e-6, False, *[rows.dtype] * 2)
+    parts, tables = list(y.unflatten(-1, (5, size)).split([6, 31], 1)), random(2, 37, 1, size)
+    interleaved_rotary(parts, list(random(2, size)), *tables, 1e-6, 2, rows.dtype)
+
+
+def unmasked(size):
+    """Scores this far apart overflow, so tiles are redone too."""
+    unmasked_attention(*random(3, 11, 12, 1001, size, scale=8))
+
+
+def enlarged_image(channels):
+    upsampled_conv(random(21, channels, 19, 17), random(120, channels, 3, 3), random(120))
 
 
 def lora(tokens, width, inner):
@@ -278,6 +298,9 @@ GROUPS = {
         *(("varlen_attention", varlen, *each) for each in ((64, (None, None)), (128, (31, 0)))),
         ("norm_rotary", normed_rotary, 64),
         ("group_norm", image_norm, 72),
+        ("rotate_pairs", diffusion_block, 72),
+        *(("redo_overflowed", unmasked, size) for size in (40, 128)),
+        ("shuffle_places", enlarged_image, 320),
         ("lora", lora, 203, 72, 136),
         ("checksum", checksums, 6, 1002, 270002),
     ],

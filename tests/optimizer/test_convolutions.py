@@ -149,6 +149,18 @@ def test_an_image_goes_to_tokens_and_back_with_no_copy(capsys, monkeypatch):
     assert (graph.count("scout.conv_add"), graph.count("scout.in_memory_order")) == (3, 1)
 
 
+@pytest.mark.parametrize("dim", [1, 2])
+def test_a_skip_connection_is_joined_as_rows_of_channels(dim):
+    def joined(x, weight):
+        y = F.conv2d(x, weight)
+        return torch.cat([y, y.relu()], dim=dim).relu_()
+
+    forward, operands = rewritten(joined, "channels-last"), (images(), random(8, 3, 3, 3).double())
+    graphs = forward.rewriter.rewritten = []
+    torch.testing.assert_close(forward(*operands), joined(*operands), check_stride=True)
+    assert ("join_channels" in graphs[0].code) == (dim == 1)
+
+
 def test_tokens_whose_layout_shows_keep_it():
     class Tokens(nn.Conv2d):
         def forward(self, x):

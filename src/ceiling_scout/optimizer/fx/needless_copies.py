@@ -88,10 +88,8 @@ def _sliced_and_rejoined(cat: Node) -> Node | None:
     value, strides = fx.example(whole), str(fx.example(cat).stride())
     offset = value.storage_offset()
     for part in map(fx.example, parts):
-        if not fx.share_memory(part, value) or (str(part.stride()), str(part.storage_offset())) != (
-            strides,
-            str(offset),
-        ):
+        is_next = str(part.stride()) == strides and str(part.storage_offset()) == str(offset)
+        if not (is_next and fx.share_memory(part, value)):
             return None
         offset += part.shape[dim] * part.stride(dim)
     return whole if (fx.shape(whole), str(value.stride())) == (fx.shape(cat), strides) else None

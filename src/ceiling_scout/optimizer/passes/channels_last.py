@@ -11,8 +11,9 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from ceiling_scout.optimizer.fx import nodes as fx
-from ceiling_scout.optimizer.fx.layout import in_memory_order, views_if_laid_out_as
+from ceiling_scout.optimizer.fx.layout import in_memory_order, views_if_laid_out_as, writable
 from ceiling_scout.optimizer.fx.nodes import size_hint
+from ceiling_scout.optimizer.fx.ops import graph_op
 from ceiling_scout.optimizer.fx.replace import inserting_for
 from ceiling_scout.optimizer.patterns.convolutions import (
     LAYOUT_BLIND,
@@ -26,6 +27,12 @@ from ceiling_scout.optimizer.remedy import Remedy
 def channels_last(x: Node) -> Node:
     """A new node, where the graph is inserting."""
     return fx.call(x.graph, "contiguous", x, memory_format=torch.channels_last)
+
+
+@graph_op
+def join_channels(images: list[Tensor]) -> Tensor:
+    """Torch's `cat` copies 16 bytes at a time only where it sees contiguous tensors."""
+    return writable(torch.cat([image.permute(0, 2, 3, 1) for image in images], -1).permute(0, 3, 1, 2))
 
 
 class ChannelsLast(Remedy):
@@ -57,6 +64,8 @@ class ChannelsLast(Remedy):
                 continue
             first_examples[node] = fx.example(node)
             node.meta["example_value"] = _example_now(node)
+            if parts := _channels_joined_by(node):
+                node.target, node.args, node.kwargs = join_channels, (parts,), {}
 
     def summary(self) -> str | None:
         return f"{self.num_matches} convolutions run channels-last" if self.num_matches else None
@@ -69,6 +78,14 @@ def _turn_operands(conv: Node) -> None:
         conv.args = (image, fx.call(conv.graph, turned_filters, weight), *conv.args[2:])
     if not given.users:
         fx.remove([given])
+
+
+def _channels_joined_by(node: Node) -> list[Node]:
+    if node.target is not torch.cat or set(node.kwargs) - {"tensors", "dim"}:
+        return []
+    parts, dim = fx.named_arguments(node, {"tensors": None, "dim": 0}).values()
+    are_images = isinstance(parts, list | tuple) and all(_is_image(part) and _is_channels_last(part) for part in parts)
+    return list(parts) if are_images and dim in (1, -3) and not fx.example(node).requires_grad else []
 
 
 def _read_as_rows(node: Node) -> bool:

@@ -42,7 +42,8 @@ class ConvEpilogue(Remedy):
     def _kernel_wins(self, conv: Node, adds_residual: bool) -> bool:
         """At the sizes that were traced. If so, our GEMM is built now."""
         x, weight, bias, *steps, groups = conv_arguments(conv).values()
-        image, filters, geometry = fx.example(x), fx.example(weight), (*map(pair, steps), groups)
+        image, filters = fx.example(x), fx.example(weight)
+        geometry: Any = (*map(pair, steps), groups)
         if is_linear_layer(filters, adds_residual, geometry):
             return bool(bias) and plain_kernel_wins(self, image.permute(0, 2, 3, 1), fx.size_hint(filters.shape[0]))
         return convolution_wins(self, image, filters.shape, geometry, bool(bias) + adds_residual)
