@@ -5,6 +5,7 @@ import torch
 from kernel_checks import DEVICE, random
 from rewriting import rewritten, without_code_generation
 from small_models import remedied
+from torch.utils._pytree import tree_leaves
 
 from ceiling_scout import catalog
 from ceiling_scout.optimizer.passes.pad_to_buckets import PadToBuckets
@@ -189,7 +190,7 @@ def calls_left(forward):
 
 @pytest.mark.parametrize(
     ("name", "options", "softmaxes"),
-    [("GraphSAGE", {}, 0), ("GIN", {}, 0), ("GAT", {"heads": 2}, 1), ("GAT", {"heads": 2, "v2": True}, 1)],
+    [("GraphSAGE", {}, 0), ("GIN", {}, 0), ("GAT", {"heads": 2}, 2), ("GAT", {"heads": 2, "v2": True}, 2)],
 )
 def test_pyg_networks_train_with_one_sort_each_way_and_no_scatter_left(name, options, softmaxes):
     model = getattr(pytest.importorskip("torch_geometric.nn"), name)(WIDTH, 8, 2, **options).to(DEVICE)
@@ -320,3 +321,52 @@ def test_an_edge_to_a_filler_node_is_still_an_error(names, monkeypatch):
         model(*batch)
     assert forward.remedies[0].summary()
     forward.forget()
+
+
+class Attending(torch.nn.Module):
+    def __init__(self, use):
+        super().__init__()
+        layers = pytest.importorskip("torch_geometric.nn")
+        self.first, self.second, self.use = layers.GATConv(WIDTH, WIDTH), layers.GCNConv(WIDTH, WIDTH), use
+        self.loopless = layers.GATConv(WIDTH, WIDTH, add_self_loops=False)
+
+    def forward(self, x, edges):
+        return self.use(self, x, edges)
+
+
+def three_layers(self, x, edges):
+    return self.second(self.first(self.first(x, edges), edges), edges)
+
+
+def returns_its_edges(self, x, edges):
+    x, (first, _) = self.first(x, edges, return_attention_weights=True)
+    x, (second, _) = self.first(x, edges, return_attention_weights=True)
+    return x, first, second
+
+
+def asks_how_many_are_left(self, x, edges):
+    edges = edges[:, edges[0] > 6]
+    return self.first(x, edges) if edges.shape[1] else x
+
+
+def may_keep_no_edge(self, x, edges):
+    return self.loopless(x, edges[:, edges[0] != edges[1]])
+
+
+@pytest.mark.parametrize("use", [three_layers, may_keep_no_edge, returns_its_edges, asks_how_many_are_left])
+def test_layers_that_each_take_the_self_loops_out(use, monkeypatch):
+    without_code_generation(monkeypatch)
+    model, batches = Attending(use).to(DEVICE), [graph(*sizes)[:2] for sizes in ((9, 40), (12, 33), (7, 20))]
+    batches.append([batches[0][0], batches[0][1][[0, 0]]])  # only self-loops
+
+    def results(x, edges):
+        y, *others = tree_leaves(model(x, edges))
+        assert len({each.data_ptr() for each in others}) == len(others)
+        return y, others, torch.autograd.grad(y.sin().sum(), [x, *model.parameters()], allow_unused=True)
+
+    expected = [results(x.requires_grad_(), edges) for x, edges in batches]
+    forward = in_buckets(model, ["gather-scatter", "torch-compile"], monkeypatch)
+    torch.testing.assert_close([results(*batch) for batch in batches], expected, atol=1e-4, rtol=1e-4)
+    calls = calls_left(forward)
+    forward.forget()
+    assert use is not three_layers or (calls.count("pass_messages"), calls.count("sort_edges")) == (3, 2)

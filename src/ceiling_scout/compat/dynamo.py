@@ -2,7 +2,8 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
+from contextvars import ContextVar
 from types import CodeType
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.pgo import CodeId, get_code_state
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 from torch._dynamo.variables.higher_order_ops import CheckpointHigherOrderVariable
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from ceiling_scout.compat.torch import resolve, tag_activation_checkpoint, tree_leaves
 from ceiling_scout.utils.runtime import patch_attr
@@ -34,6 +36,7 @@ _SETTINGS = {
     "specialize_float": True,  # else a changed dropout rate becomes a CPU tensor, which no CUDA graph takes
     "use_numpy_random_stream": True,  # else np.random draws from torch's generator
 }
+_TRIES_DATA_DEPENDENT_SIZES = ContextVar("tries_data_dependent_sizes", default=False)
 
 
 def compile_with(function: Callable[..., Any], backend: Any, around: AroundTrace, *, fullgraph: bool = False) -> Any:
@@ -56,6 +59,10 @@ class _FrameCallback:
                 return ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP), apply_to_code=False)
             # Sizes that happen to be equal in the first batch must not be taken for one.
             with torch._dynamo.config.patch(_SETTINGS), shape_config.patch(use_duck_shape=False):
+                if _TRIES_DATA_DEPENDENT_SIZES.get():
+                    settings = {"capture_dynamic_output_shape_ops": True, "suppress_errors": False}
+                    with suppress(CompileError, GuardOnDataDependentSymNode), torch._dynamo.config.patch(settings):
+                        return self._torchdynamo_orig_backend(frame, *rest)
                 return self._torchdynamo_orig_backend(frame, *rest)
 
 
@@ -81,8 +88,18 @@ def without_lru_cache_warning() -> AbstractContextManager[None]:
     return patch_attr(torch._dynamo.utils, "warn_once", warn_of_others)
 
 
-def suppressing_errors(suppress: bool) -> AbstractContextManager[object]:
-    return torch._dynamo.config.patch(suppress_errors=suppress)
+@contextmanager
+def tracing_data_dependent_sizes(is_wanted: bool) -> Iterator[None]:
+    """Such as that of `x[mask]`, which is otherwise a graph break. A frame that cannot be traced so keeps its break."""
+    entered = _TRIES_DATA_DEPENDENT_SIZES.set(is_wanted)
+    try:
+        yield
+    finally:
+        _TRIES_DATA_DEPENDENT_SIZES.reset(entered)
+
+
+def suppressing_errors(is_wanted: bool) -> AbstractContextManager[object]:
+    return torch._dynamo.config.patch(suppress_errors=is_wanted)
 
 
 @contextmanager

@@ -20,6 +20,7 @@ from ceiling_scout.compat.dynamo import (
     running_fake_ops_through,
     suppressing_errors,
     symbolic_sizes,
+    tracing_data_dependent_sizes,
     without_lru_cache_warning,
 )
 from ceiling_scout.optimizer.backend import Rewriter
@@ -31,6 +32,7 @@ from ceiling_scout.optimizer.hf.input_gradients import NonReentrant, tracing_thr
 from ceiling_scout.optimizer.hf.layerdrop import tracing_through_idle_layerdrop
 from ceiling_scout.optimizer.hf.loss import tracing_through_default_loss
 from ceiling_scout.optimizer.hf.text_config import tracing_through_text_config
+from ceiling_scout.optimizer.patterns.message_passing import has_graph_layers
 from ceiling_scout.optimizer.patterns.whole_calls import keeping_calls_whole
 from ceiling_scout.optimizer.remedy import Runnable
 from ceiling_scout.optimizer.runtime.cudagraph import DECODE_STEP
@@ -120,6 +122,7 @@ class Tracer:
             without_lru_cache_warning(),
             tracing_through_default_loss(),
             keeping_calls_whole(),
+            tracing_data_dependent_sizes(has_graph_layers(rewriter.model)),
             leaving_cut_off_checkpoints(),
             tracing_through_dora(),
             tracing_through_idle_layerdrop(),

@@ -17,6 +17,7 @@ from ceiling_scout.kernels.runtime.device import can_launch
 from ceiling_scout.optimizer.fx import nodes as fx
 from ceiling_scout.optimizer.fx.effects import can_keep_for_backward
 from ceiling_scout.optimizer.fx.ops import graph_op
+from ceiling_scout.optimizer.fx.repeated_indices import merge_repeated_indices
 from ceiling_scout.optimizer.fx.replace import inserting_for, substitute
 from ceiling_scout.optimizer.passes._kernel_remedy import KernelRemedy
 from ceiling_scout.optimizer.patterns.message_calls import (
@@ -74,6 +75,8 @@ class GatherScatter(KernelRemedy):
             softmax = not is_erased(node) and match_edge_softmax(node)
             if softmax and can_launch(fx.example(node)) and can_keep_for_backward(node, node):
                 _replace_softmax(softmax, sorts)
+        if sorts.made:
+            merge_repeated_indices(graph, (sort_edges, counted_from_the_start))
 
     def summary(self) -> str | None:
         return f"our gather + scatter kernel runs in {self.num_matches} places" if self.num_matches else None
@@ -129,7 +132,7 @@ def _can_move_up(node: Node) -> bool:
 
 def _is_ours(call: Messages, result: Node) -> bool:
     x, weight = fx.example(call.x), fx.example(call.weight) if call.weight else None
-    edges, *row = map(fx.size_hint, (*fx.example(call.source).shape, *x.shape[1:]))
+    edges, row = _likely_edges(call.source), map(fx.size_hint, x.shape[1:])
     # Where a maximum is zero, torch's gradient counts the zero that it started from as a tie.
     return (
         (call.reduce != "max" or not fx.example(result).requires_grad)
@@ -137,6 +140,15 @@ def _is_ours(call: Messages, result: Node) -> bool:
         and catalog.GATHER_SCATTER.accepts(rows=edges, width=math.prod(row))
         and can_keep_for_backward(call.x, result)
     )
+
+
+def _likely_edges(index: Node) -> int:
+    """Where the data decide their number, as many as in the edge list that they were picked from."""
+    if isinstance(edges := fx.example(index).shape[0], int) or fx.size_hint(edges):
+        return fx.size_hint(edges)
+    inputs = map(fx.example, index.graph.find_nodes(op="placeholder"))
+    lists = (each for each in inputs if isinstance(each, Tensor) and each.ndim and not each.is_floating_point())
+    return max((fx.size_hint(each.shape[-1]) for each in lists), default=0)
 
 
 def _replace(node: Node, call: Messages, sorts: _Sorts) -> None:

@@ -1,6 +1,7 @@
 """Find message passing: rows gathered along edges, perhaps weighted, and reduced into zeros. Also edge softmax."""
 
 import operator
+import sys
 from typing import Any, NamedTuple
 
 import torch
@@ -46,6 +47,12 @@ class EdgeSoftmax(NamedTuple):
     scores: Node
     scatter: Scatter  # of the exponentials
     nodes: list[Node]
+
+
+def has_graph_layers(model: torch.nn.Module) -> bool:
+    """PyG's each take the self-loops out by a mask. Traced whole, they can share that and its host sync."""
+    layer = getattr(sys.modules.get("torch_geometric.nn"), "MessagePassing", ())
+    return any(isinstance(module, layer) for module in model.modules())
 
 
 def match_message_passing(node: Node) -> MessagePassing | None:
