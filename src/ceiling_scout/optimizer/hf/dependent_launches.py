@@ -12,7 +12,6 @@ from torch.fx import GraphModule
 from ceiling_scout.kernels.ops.gemv.op import MAX_WIDTH, add_or_gate, decode_norm
 from ceiling_scout.kernels.runtime.device import can_launch
 from ceiling_scout.kernels.runtime.library import needs_grad
-from ceiling_scout.optimizer.fx import nodes as fx
 from ceiling_scout.optimizer.passes._few_rows import few_rows_linear
 from ceiling_scout.optimizer.passes.fused_norm import add_norm
 from ceiling_scout.optimizer.passes.gated_act import activate_gate
@@ -23,11 +22,11 @@ def launch_as_dependents(graph: GraphModule) -> None:
     is_among_layers = False
     for node in graph.graph.nodes:
         is_among_layers |= node.target is few_rows_linear
-        if is_among_layers and node.target in _TWINS and not node.kwargs and fx.is_float_tensor(node.args[0]):
+        if is_among_layers and node.target in _TWINS and not node.kwargs:
             node.target = _TWINS[node.target]
 
 
-def dependent_add(a: Tensor, b: Any) -> Tensor:
+def dependent_add(a: Any, b: Any) -> Any:
     return add_or_gate(a, b, "") if _are_alike(a, b) else a + b
 
 
@@ -43,8 +42,9 @@ def dependent_norm(*args: Any) -> list[Tensor]:
     return [decode_norm(x, "rms" if rms else "layer", weight, bias, eps)]
 
 
-def _are_alike(a: Tensor, b: Any) -> bool:
-    return type(b) is Tensor and (a.shape, a.dtype, a.device) == (b.shape, b.dtype, b.device) and _are_dense(a, b)
+def _are_alike(a: Any, b: Any) -> bool:
+    are_tensors = type(a) is Tensor and type(b) is Tensor
+    return are_tensors and (a.shape, a.dtype, a.device) == (b.shape, b.dtype, b.device) and _are_dense(a, b)
 
 
 def _are_dense(*tensors: Tensor | None) -> bool:
