@@ -283,6 +283,25 @@ def test_generate_gives_the_same_tokens_with_a_fused_router(built, monkeypatch):
     assert all(remedy.summary() for remedy in forward.remedies)
 
 
+@pytest.mark.parametrize("are_trained", [True, False])
+def test_float32_experts_are_cast_only_when_they_change(are_trained, monkeypatch):
+    monkeypatch.setattr("ceiling_scout.optimizer.passes.cast_once.MIN_VALUES", 4096)
+    model, ids = qwen("eager").train(), tokens()
+    for name, weight in model.named_parameters():
+        weight.requires_grad_(weight.ndim == 1 or (are_trained and "experts" in name))
+    stacks = list(model.model.layers[0].mlp.experts.parameters())
+    forward, _ = remedied(model, ["cast-once", "experts"])
+    for factor in (1, -3):
+        stacks[1].data.mul_(factor)
+        with torch.autocast(DEVICE, torch.float16):
+            with torch.profiler.profile(record_shapes=True) as profile:
+                found = model(ids).logits
+            expected = forward.original(ids).logits
+        assert (found - expected).norm() < 0.01 * expected.norm()
+    cast = {tuple(event.input_shapes[0]) for event in profile.events() if event.name == "aten::_to_copy"}
+    assert cast and not cast.intersection(each.shape for each in stacks)
+
+
 def test_under_autocast_and_aot_autograd(built):
     model, x = randomized(nn.Sequential(Routed()), torch.float32), random(2, 5, 64)
     forward, _ = remedied(model, ["experts"])

@@ -17,6 +17,7 @@ from ceiling_scout import catalog
 from ceiling_scout.kernels.common.kept_casts import KEPT_CASTS, KeptCasts, cast_weight
 from ceiling_scout.kernels.ops.checksum.recast import Recast, is_supported
 from ceiling_scout.kernels.runtime.device import can_launch, is_capturing
+from ceiling_scout.optimizer.experts.layer import stacked_experts
 from ceiling_scout.optimizer.fx import nodes as fx
 from ceiling_scout.optimizer.fx.dataflow import written_inputs
 from ceiling_scout.optimizer.fx.ops import graph_op
@@ -55,7 +56,7 @@ class CastOnce(KernelRemedy):
         inputs = list(flat.graph.find_nodes(op="placeholder"))
         frozen = _casts(inputs, written, lambda node: self._is_worth_a_copy(node) and not _is_trained(node))
         trained = _casts(inputs, written, lambda node: self._is_worth_a_copy(node) and _is_trained(node))
-        trained = {place: casts for place, casts in trained.items() if any(map(_layers_on, casts))}
+        trained = {place: casts for place, casts in trained.items() if any(map(_is_for_gemms, casts))}
         biases = {layer.args[2] for casts in trained.values() for cast in casts for layer in _layers_on(cast)}
         trained |= _casts(inputs, written, lambda node: _can_copy(node) and not biases.isdisjoint(node.users))
         frozen = {place: casts for place, casts in frozen.items() if place not in trained}
@@ -157,6 +158,19 @@ def _layers_on(cast: Node) -> list[Node]:
     return [user for form in forms for user in form.users if user.target is F.linear and user.args[1] is form]
 
 
+def _is_for_gemms(cast: Node) -> bool:
+    return bool(_layers_on(cast)) or _is_for_experts(cast)
+
+
+def _is_for_experts(node: Node) -> bool:
+    """Our layer of experts spells out what autocast would do to their stacked weights."""
+    if fx.op_name(node) != "to" or node.kwargs or node.args[1:] not in ((torch.float16,), (torch.bfloat16,)):
+        return False
+    forms = [user if user.target is getattr and user.args[1] == "mT" else node for user in node.users]
+    readers = [user for form in forms for user in form.users if user not in forms]
+    return bool(readers) and all(reader.target is stacked_experts for reader in readers)
+
+
 def _can_copy(node: Node) -> bool:
     weight = fx.stored_tensor(node)
     return type(weight) is torch.nn.Parameter and can_launch(weight) and is_supported(weight)
@@ -168,11 +182,11 @@ def _is_trained(node: Node) -> bool:
 
 def _is_adapter(weight: Tensor) -> bool:
     rank = min(weight.shape)
-    return catalog.LORA.accepts(width=rank) and 8 * rank <= max(weight.shape)
+    return weight.ndim == 2 and catalog.LORA.accepts(width=rank) and 8 * rank <= max(weight.shape)
 
 
 def _is_autocast(node: Node) -> bool:
-    return fx.before_autocast(node) is not node
+    return fx.before_autocast(node) is not node or _is_for_experts(node)
 
 
 REMEDY = CastOnce
