@@ -205,6 +205,7 @@ def test_pyg_networks_train_with_one_sort_each_way_and_no_scatter_left(name, opt
     forward.rewriter.rewritten = []
     torch.testing.assert_close(results(), expected, atol=1e-4, rtol=1e-4)
     calls = calls_left(forward)
+    assert len(forward.tracer.graphs) == 1
     forward.forget()
     assert (calls.count("sort_edges"), calls.count("softmax_by_target")) == (2, softmaxes)
     assert "scatter" not in calls and "zeros" not in calls

@@ -114,15 +114,17 @@ class Tracer:
         before = len(self.graphs)
         self._non_reentrant.find_in(rewriter.model)
         tokens = [] if DECODE_STEP.get() else list(_integer_tensors(list(frame.f_locals.values())))
+        is_on_graphs = has_graph_layers(rewriter.model)  # whose features have a row for each node or edge
+        features = [each for each in frame.f_locals.values() if is_on_graphs and _is_features(each)]
         with (
-            symbolic_sizes([(each, range(each.ndim)) for each in tokens]),
+            symbolic_sizes([*((each, range(each.ndim)) for each in tokens), *((each, [0]) for each in features)]),
             running_fake_ops_through(FakeMemo()),
             gc_disabled(),  # a trace makes many objects, and little garbage
             suppressing_errors(not rewriter.strict),
             without_lru_cache_warning(),
             tracing_through_default_loss(),
             keeping_calls_whole(),
-            tracing_data_dependent_sizes(has_graph_layers(rewriter.model)),
+            tracing_data_dependent_sizes(is_on_graphs),
             leaving_cut_off_checkpoints(),
             tracing_through_dora(),
             tracing_through_idle_layerdrop(),
@@ -151,6 +153,10 @@ _REWRITER: ContextVar[Rewriter] = ContextVar("rewriter")
 
 def calling_rewriter() -> Rewriter | None:
     return _REWRITER.get(None)
+
+
+def _is_features(value: Any) -> bool:
+    return type(value) is Tensor and value.is_floating_point() and value.layout == torch.strided and value.ndim > 0
 
 
 def _integer_tensors(value: Any, depth: int = 4) -> Iterator[Tensor]:
