@@ -63,7 +63,7 @@ def prepared(prepare: Callable[..., Launch | None]) -> Callable[..., Tensor | No
         key = (tensors[0].shape, options, torch.is_grad_enabled(), *map(type, tensors))
         for guards, launch in tuple(known.get(key, ())):  # they also see autocast and torch.func
             if guards.check(*given):
-                return launch and launch(*tensors)
+                return launch(*tensors) if launch else None
         is_plain = all(type(each) in (Tensor, torch.nn.Parameter) and each.layout == torch.strided for each in given)
         if not is_plain or is_transformed():
             return None
@@ -73,6 +73,6 @@ def prepared(prepare: Callable[..., Launch | None]) -> Callable[..., Tensor | No
             known.clear()
         guards = private.TensorGuards(*given, dynamic_dims_sizes=None, dynamic_dims_strides=None)
         known.setdefault(key, deque(maxlen=MAX_LAYOUTS)).appendleft((guards, launch))
-        return launch and launch(*tensors)
+        return launch(*tensors) if launch else None
 
     return call
