@@ -23,6 +23,7 @@ from sanitized_cases import DEVICE, GROUPS
 from triton.runtime.jit import KernelInterface
 
 from ceiling_scout.kernels.ops.gemm_epilogue import launch as fused_gemm
+from ceiling_scout.kernels.runtime import launcher as quick_launcher
 
 ERROR_STATUS = 86
 LIBRARY_KERNELS = ("at6native", "at_cuda_detail", "nvjet", "cublas", "xmma")  # parts of their mangled names
@@ -76,6 +77,7 @@ def work(cases, patience_s):
         print(f"@started {label(case)}")
         faulthandler.dump_traceback_later(patience_s, exit=True)
         launched.clear()
+        quick_launcher._kernels.clear()  # a binary that it holds is launched unrecorded
         torch.manual_seed(0)
         try:
             function(*arguments)

@@ -11,6 +11,10 @@ from ceiling_scout.kernels.ops.checksum.op import Checksums
 from ceiling_scout.kernels.ops.conv_bias_relu.upsampled import upsampled_conv
 from ceiling_scout.kernels.ops.decode_attention.op import store_and_attend
 from ceiling_scout.kernels.ops.decode_prologue.op import decode_mask, rotary_tables
+from ceiling_scout.kernels.ops.gather_scatter import launch as edge_launch
+from ceiling_scout.kernels.ops.gather_scatter.op import along_edges
+from ceiling_scout.kernels.ops.gather_scatter.softmax import edge_softmax
+from ceiling_scout.kernels.ops.gather_scatter.sort import sort_edges
 from ceiling_scout.kernels.ops.gemv.op import QUANTIZED_LINEARS, add_or_gate, fused_gemv
 from ceiling_scout.kernels.ops.group_norm.op import group_norm
 from ceiling_scout.kernels.ops.interleaved_rotary.op import interleaved_rotary
@@ -149,10 +153,24 @@ def experts(tokens, width, inner):
         kernels.experts(*given)
 
 
-def gather_scatter(reduce, width):
+def gather_scatter(reduce, width, max_scanned=0):
     target = torch.randint(53, (2501,)).clamp(max=45) + 7  # rows with no edges, and a last one with several chunks
     x, weight = leaf(67, width), leaf(2501)
-    backward(kernels.gather_scatter(x, indices(67, 2501), target.to(DEVICE), weight, size=53, reduce=reduce))
+    with patch_attr(edge_launch, "MAX_SCANNED_EDGES", max_scanned):
+        backward(kernels.gather_scatter(x, indices(67, 2501), target.to(DEVICE), weight, size=53, reduce=reduce))
+
+
+def graph_attention(heads, head_dim):
+    source, target = indices(67, 701), indices(53, 701).clamp(max=30)
+    by_target, by_source = sort_edges(target, source, 53, 67), sort_edges(source, target, 67, 53, True)
+    shares = edge_softmax(leaf(701, heads), target, *by_target[2:])
+    backward(along_edges(leaf(67, heads * head_dim), source, target, shares, 53, "sum", False, by_target, by_source))
+
+
+def small_calls(tokens, outputs, inputs):
+    x, (gate, up) = random(tokens, inputs), random(2, outputs, inputs)
+    with patch_attr(small, "EAGER_BELOW", 2**20):
+        kernels.gated_linear(x, gate, up), kernels.bsr_matmul(x, kernels.pack_blocks(gate, 32))
 
 
 def soft_dtw(n, m):
@@ -269,6 +287,9 @@ GROUPS = {
     ],
     "irregular": [
         *(("weight_gradient", gather_scatter, *each) for each in (("sum", 128), ("mean", 37), ("max", 300))),
+        ("scan_edges", gather_scatter, "max", 37, 4096),
+        ("edge_softmax", graph_attention, 3, 21),
+        ("bsr_gemm_small", small_calls, 37, 72, 200),
         ("soft_dtw_gradient", soft_dtw, 71, 45),
     ],
     "attention": [
