@@ -36,6 +36,7 @@ from ceiling_scout.optimizer.pipeline import known_remedies
 from ceiling_scout.optimizer.search import strategy
 from ceiling_scout.optimizer.search.generation import Shortener
 from ceiling_scout.optimizer.search.stream import stream_of
+from ceiling_scout.optimizer.verify import reference
 from ceiling_scout.optimizer.verify.checker import AccuracyChecker
 from ceiling_scout.optimizer.verify.snapshot import preserved
 from ceiling_scout.utils.stages import show_stages
@@ -800,3 +801,21 @@ def test_a_prompt_that_keeps_the_gpu_busy_is_not_captured(monkeypatch):
         for _ in range(4):
             assert_same_tokens(model, eager, tokens(2, length), max_new_tokens=1)
         assert sum(len(runner.replays) for runner in plan_of(model).remedies[0]._runners) == (length == 4)
+
+
+@pytest.mark.parametrize("build", [lambda: decoder(use_cache=True), hybrid, t5], ids=["decoder", "hybrid", "t5"])
+def test_the_reference_is_the_same_with_weights_widened_one_at_a_time(build, monkeypatch):
+    model, prompt, found = build().bfloat16().eval(), tokens(2, 5), []
+    monkeypatch.setattr(reference, "MIN_LARGE_VALUES", 256)
+    largest, dtypes = max(model.parameters(), key=torch.Tensor.numel), set()
+
+    def step():
+        dtypes.add(largest.dtype)
+        return model.generate(prompt, max_new_tokens=2, min_new_tokens=2)
+
+    for least in (0, 2**31):
+        monkeypatch.setattr(reference, "MIN_STREAMED_BYTES", least)
+        with preserved(model, None) as snapshot:
+            found.append(AccuracyChecker(model, step, snapshot)._reference)
+        assert (torch.float32 in dtypes) == bool(least)
+    torch.testing.assert_close(*found)

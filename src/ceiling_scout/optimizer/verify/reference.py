@@ -26,6 +26,7 @@ _NARROWER = {
 }
 _CAST_METHODS = {"half": torch.float16, "bfloat16": torch.bfloat16, "float": torch.float32}
 _ON_THE_TENSOR_ITSELF = {"__get__", "__set__", "backward", "grad", "register_hook", "retain_grad", "__hash__"}
+_ON_THE_TENSOR_ITSELF |= {"register_post_accumulate_grad_hook", "size", "dim", "numel", "is_floating_point"}
 _RANDOM = {"rand", "randn", "rand_like", "randn_like", "normal", "normal_", "uniform_", "exponential_"}
 _FROM_A_NUMBER = {"full", "tensor", "scalar_tensor", "as_tensor"}
 

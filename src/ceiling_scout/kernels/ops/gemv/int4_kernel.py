@@ -25,16 +25,18 @@ _MMA = tl.constexpr(
 
 @triton.jit
 def _load_words(Words, INSTRUCTION: tl.constexpr):
-    types: tl.constexpr = (tl.uint32, tl.uint32, tl.uint32, tl.uint32)
-    return tl.inline_asm_elementwise(INSTRUCTION, "=r,=r,=r,=r,l", [Words], types, False, 1)
+    return tl.inline_asm_elementwise(
+        INSTRUCTION, "=r,=r,=r,=r,l", [Words], (tl.uint32, tl.uint32, tl.uint32, tl.uint32), False, 1
+    )
 
 
 @triton.jit
 def _mma(a, b, acc):
     """Not marked pure, or Triton might compute it again with other threads holding the values."""
-    types: tl.constexpr = (tl.float32, tl.float32, tl.float32, tl.float32)
     operands = [a[0], a[1], a[2], a[3], b[0], b[1], acc[0], acc[1], acc[2], acc[3]]
-    return tl.inline_asm_elementwise(_MMA, "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f", operands, types, False, 1)
+    return tl.inline_asm_elementwise(
+        _MMA, "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f", operands, (tl.float32, tl.float32, tl.float32, tl.float32), False, 1
+    )
 
 
 @triton.jit

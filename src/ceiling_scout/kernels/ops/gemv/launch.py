@@ -73,7 +73,7 @@ def gemv_config(width: int, bits: int, gated: bool) -> GemvConfig:
 
 def int4_config(width: int) -> tuple[int, int | None]:
     """The warps, each of which takes 1024 columns at a time, and the most registers that a thread may have."""
-    return min(max(1, next_power_of_two(width) // 1024), 4 if width <= 8192 else 8), None
+    return (8, 128) if width > 8192 else (min(max(1, next_power_of_two(width) // 1024), 4), None)
 
 
 def suits_int4_gemv(x: Tensor, norm: Norm, layers: Layers) -> bool:

@@ -80,11 +80,10 @@ def _chunk_size(scan: Scan) -> int:
     return 16 if _operand_dtype(scan) == torch.float32 else 64 if _has_room(scan) else 32
 
 
-def _walk_config(scan: Scan, keeps_states: bool) -> Config:
-    """The states' tiles take the room of a stage."""
+def _walk_config(scan: Scan) -> Config:
     if _operand_dtype(scan) == torch.float32:
         return Config(16, 8, 1)
-    return Config(64, 4, 3 - keeps_states) if _has_room(scan) else Config(16, 4, 1)
+    return Config(64, 4, 2) if _has_room(scan) else Config(16, 4, 1)
 
 
 def _gradients_config(scan: Scan) -> Config:
@@ -169,7 +168,7 @@ class _Chunks:
         self, kernel: Any, values: Tensor, first: Tensor | None, last: Tensor | None, results: Tensor | None,
         states: Tensor | None, *more: Tensor | None,
     ) -> None:  # fmt: skip
-        scan, size, (block_v, num_warps, stages) = self.scan, self.size, _walk_config(self.scan, states is not None)
+        scan, size, (block_v, num_warps, stages) = self.scan, self.size, _walk_config(self.scan)
         kernel[_state_grid(scan, block_v)](
             self.q, self.k, _tiles(values, size, block_v), scan.skip, *self.squares,
             tma_descriptor(self.factors, [1, size]), self.factors, first, last, _tiles(results, size, block_v),
