@@ -19,13 +19,21 @@ class Relative(nn.Module):
         return self.formula(self.table(ids), torch.arange(ids.shape[1]))
 
 
+def doubled(at):
+    view = at[1:]
+    view *= 2
+    return at
+
+
 HOISTED = {
+    "positions that are updated": lambda x, at: x + doubled(at).to(x.device)[:, None],
     "positions": lambda x, at: x + (at + 1).log().to(x.device)[:, None],
     "a scale": lambda x, at: x / torch.tensor(8.0).sqrt(),
     "a list": lambda x, at: x * torch.tensor([1.0, 2.0] * 4, device=x.device),
     "a scalar that is copied": lambda x, at: torch.where(x > 0, x, torch.tensor(-3).type_as(x)),
 }
 LEFT = {
+    "a draw in place": lambda x, at: x + torch.ones(8).uniform_().to(x.device),
     "a draw": lambda x, at: x + torch.rand(8).to(x.device),
     "a copy that is written to": lambda x, at: torch.ones(8).to(x.device).add_(x[0, 0].detach()) + x,
     "a copy that is returned": lambda x, at: (x * 2, at.to(x.device)),

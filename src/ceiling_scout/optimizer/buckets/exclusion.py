@@ -225,7 +225,8 @@ class Exclusion:
         if not is_shared or (mask, hidden) not in self._masks:
             value = False if fx.example(mask).dtype == torch.bool else -math.inf
             with inserting_for(mask, before=mask.next) if is_shared else inserting_for(node):
-                self._masks[mask, hidden] = fx.call(self._graph, "masked_fill", mask, hidden, value)
+                # `masked_fill` would change the strides, so the kernel, and so the result for a row that is all masked.
+                self._masks[mask, hidden] = fx.call(self._graph, torch.where, hidden, value, mask)
             if is_shared and "checkpoint" in mask.meta:
                 self._masks[mask, hidden].meta["checkpoint"] = mask.meta["checkpoint"]
         return self._masks[mask, hidden]

@@ -4,6 +4,7 @@ A scalar that scales a tensor becomes a number. What is copied is made ahead of 
 """
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,11 +14,12 @@ from torch.fx import GraphModule, Node
 
 from ceiling_scout.compat.fx import mark_sourceless
 from ceiling_scout.optimizer.fx import nodes as fx
-from ceiling_scout.optimizer.fx.effects import is_ever_written
+from ceiling_scout.optimizer.fx.effects import is_ever_written, written_by
 from ceiling_scout.optimizer.padding.subgraphs import Part, is_repeatable, with_ancestors
 
 MAX_KEPT_SIZES = 32
 _FROM_PYTHON = ("tensor", "as_tensor")
+_UPDATES = (operator.iadd, operator.isub, operator.imul)
 _SCALING = ("mul", "div", "truediv", "add", "sub")
 
 
@@ -33,9 +35,11 @@ def made_on_the_host(graph: GraphModule) -> set[Node]:
     """With the sizes. Each is the same whenever the sizes are."""
     found = set[Node]()
     for node in graph.graph.nodes:
-        is_tensor = node.op.startswith("call") and _is_on_the_host(node) and _is_steady(node)
+        is_tensor = node.op.startswith("call") and _is_on_the_host(node) and _is_the_same_each_time(node)
         if (is_tensor or isinstance(fx.example(node), torch.SymInt)) and found.issuperset(node.all_input_nodes):
             found.add(node)
+        elif any(map(_is_on_the_host, written_by(node))):
+            return set()
     return found
 
 
@@ -55,7 +59,8 @@ def take_out_host_values(flat: GraphModule) -> Callable[[Sequence[Any]], Sequenc
     for node, value in zip(scalars, Part(flat, scalars)({}), strict=True):
         for user in [user for user in node.users if user not in on_host and user not in copies]:
             user.update_arg(1, float(value))
-    part = Part(flat, copies)
+    updates = [node for node in on_host if node.target in _UPDATES]
+    part = Part(flat, copies, effects=updates)
     places, make = list(map(inputs.index, part.inputs)), functools.lru_cache(MAX_KEPT_SIZES)(part.run)
     for node in copies:
         with graph.inserting_after(inputs[-1]):
@@ -63,8 +68,10 @@ def take_out_host_values(flat: GraphModule) -> Callable[[Sequence[Any]], Sequenc
         inputs[-1].meta["example_value"] = fx.example(node)
         mark_sourceless(inputs[-1])
         node.replace_all_uses_with(inputs[-1])
-    for node in sorted(with_ancestors([*copies, *scalars]), reverse=True):
-        if not node.users and node.op != "placeholder":
+    tensors = set(filter(_is_on_the_host, on_host))
+    is_still_read = any(not {*on_host, *copies}.issuperset(node.users) for node in tensors)
+    for node in sorted(with_ancestors([*copies, *scalars, *updates]), reverse=True):
+        if not node.users and node.op != "placeholder" and not (is_still_read and node in updates):
             graph.erase_node(node)
     return lambda args: make(*map(args.__getitem__, places))
 
@@ -73,14 +80,20 @@ def _is_on_the_host(node: Node) -> bool:
     return isinstance(value := fx.example(node), Tensor) and value.is_cpu
 
 
-def _is_steady(node: Node) -> bool:
+def _is_the_same_each_time(node: Node) -> bool:
     is_defined = "empty" not in fx.called(node) and "pin_memory" not in (fx.called(node), *node.kwargs)
-    return is_defined and is_repeatable(node) and not (is_ever_written(node) or fx.example(node).requires_grad)
+    return is_defined and (is_repeatable(node) or node.target in _UPDATES) and not fx.example(node).requires_grad
 
 
 def _is_copy(node: Node, on_host: set[Node]) -> bool:
     is_moved = fx.called(node) in ("to", "cuda", *_FROM_PYTHON) and not _is_on_the_host(node)
-    return is_moved and 0 not in fx.shape(node) and on_host.issuperset(node.all_input_nodes) and _is_steady(node)
+    return (
+        is_moved
+        and 0 not in fx.shape(node)
+        and on_host.issuperset(node.all_input_nodes)
+        and _is_the_same_each_time(node)
+        and not is_ever_written(node)
+    )
 
 
 def _only_scales(node: Node, on_host: set[Node]) -> bool:
@@ -88,7 +101,7 @@ def _only_scales(node: Node, on_host: set[Node]) -> bool:
     users = [user for user in node.users if user not in on_host and not _is_copy(user, on_host)]
     if not (users and fx.is_float_tensor(node)) or fx.shape(node):
         return False
-    return all(each.op != "placeholder" for each in with_ancestors([node])) and all(
+    return all(each.op != "placeholder" and not is_ever_written(each) for each in with_ancestors([node])) and all(
         fx.op_name(user) in _SCALING and user.args[1:] == (node,) and _is_floats(user.args[0]) for user in users
     )
 

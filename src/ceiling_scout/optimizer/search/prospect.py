@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
@@ -45,7 +46,8 @@ def _unfused_us(node: Node) -> float:
     result, name = fx.example(node), fx.called(node)
     if not (name and isinstance(result, Tensor)) or any(call in name for call in _LIBRARY_CALLS):
         return 0
-    is_view = fx.is_float_tensor(node) and fx.share_memory([fx.example(each) for each in node.all_input_nodes], result)
-    if is_view and not written_by(node):
+    sources = [fx.example(each) for each in node.all_input_nodes]
+    is_view = result.layout == torch.strided and fx.share_memory(sources, result)
+    if (is_view and not written_by(node)) or (name == "getitem" and not isinstance(sources[0], Tensor)):
         return 0
     return LAUNCH_US + 2 * math.prod(map(fx.size_hint, result.shape)) * result.element_size() / BYTES_PER_US
