@@ -133,7 +133,8 @@ def _build(graph: GraphModule, remedies: Sequence[Remedy], rewriter: Rewriter) -
             print(graph.print_readable(print_output=False), file=sys.stderr)
         derived, run = DerivedInputs(graph), with_real_checkpoints(graph).forward
         for remedy in remedies:
-            if (built := remedy.build(run, graph, [*examples, *derived.examples])) is not run:
+            built = remedy.build(run, graph, [*examples, *derived.examples])
+            if built is not run and not remedy.acts_from_outside:
                 rewriter.involved.add(remedy)
             run = built
         let_go_of_weights(graph, unchanged)

@@ -22,6 +22,7 @@ class Remedy:
     repairs_tracing: ClassVar[bool] = False  # works around a Dynamo regression, so it gains nothing alone
     compiles: ClassVar[bool] = False  # generates its own code for whatever the others leave; slow, so tried last
     for_uneven_batches: ClassVar[bool] = False  # it gains nothing where shapes recur
+    acts_from_outside: ClassVar[bool] = False  # what its `build` adds is idle unless it is installed
     saves_memory: ClassVar[bool] = False  # so it stays unless the step is faster without it
     holds_memory: ClassVar[bool] = False  # between steps, so it must gain more than it raises the peak
     enters_checkpoints: ClassVar[bool] = False  # it adds no input or output to a graph, and draws only by torch's ops

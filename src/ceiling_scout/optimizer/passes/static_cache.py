@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 class StaticCache(Remedy):
     name = "static-cache"
+    acts_from_outside = True
 
     decoder: "Decoder | None" = None
 
