@@ -37,14 +37,14 @@ def cases():
     """Each is ours, and eager's."""
     x, other, w, up, bias = random(ROWS, WIDTH), random(ROWS, WIDTH), *random(2, WIDTH, WIDTH), random(WIDTH)
     target, (q, k, v), (cos, sin) = torch.randint(WIDTH, (ROWS,)).cuda(), random(3, 1, 8, 32, 64), random(2, 32, 64)
-    source, sink = torch.randint(ROWS, (2, 256)).cuda()
+    (source, sink), gain = torch.randint(ROWS, (2, 256)).cuda(), random(WIDTH)
     sparse = w * (torch.arange(WIDTH).cuda() % 4 < 2)
     blocks, two_four, points = kernels.pack_blocks(w, 64), kernels.pack_two_four(sparse), random(2, 8, 16).float()
     yield "softmax", lambda: kernels.softmax(x), lambda: F.softmax(x, -1)
     yield (
         "norm",
-        lambda: kernels.norm(x, bias, bias, residual=other),
-        lambda: F.layer_norm(x + other, (WIDTH,), bias, bias),
+        lambda: kernels.norm(x, gain, bias, residual=other),
+        lambda: F.layer_norm(x + other, (WIDTH,), gain, bias),
     )
     yield "gated_act", lambda: kernels.gated_act(x, other), lambda: F.silu(x) * other
     yield "rotary", lambda: kernels.rotary(q, k, cos, sin), lambda: rotary(q, k, cos, sin)
@@ -82,6 +82,7 @@ def cases():
 
 
 def host_us(call):
+    call()  # or it pays for the caches that the one before has left cold
     torch.cuda.synchronize()
     started_s = time.perf_counter()
     for _ in range(CALLS):

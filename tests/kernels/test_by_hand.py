@@ -136,6 +136,7 @@ def test_a_prepared_launch_serves_no_other_layout_mode_or_gradient(launches):
     with pytest.raises(ValueError, match="up must have gate's shape"):
         kernels.gated_act(gate, up[:4])
     launches.clear()
+    torch.testing.assert_close(kernels.gated_act(gate, gate), F.silu(gate) * gate)
     assert kernels.gated_act(gate, up.clone().requires_grad_()).requires_grad
     torch.vmap(kernels.gated_act)(gate[None], up[None])
     with forward_ad.dual_level():
@@ -172,7 +173,9 @@ def test_a_profiler_sees_an_op_that_is_otherwise_called_past_the_dispatcher():
 
 
 @pytest.mark.gpu
-def test_a_binary_is_launched_again_only_on_tensors_that_it_was_compiled_for():
+@pytest.mark.parametrize("eager_below", [0, 2**20], ids=["op", "prepared"])
+def test_a_binary_is_launched_again_only_on_tensors_that_it_was_compiled_for(eager_below, monkeypatch):
+    monkeypatch.setattr(small, "EAGER_BELOW", eager_below)
     edges = torch.arange(8, device="cuda")
     for dtype in (torch.float32, torch.float16):
         for start in (0, 0, 1, 1, 0):

@@ -52,7 +52,7 @@ class Launch:
 def prepared(prepare: Callable[..., Launch | None]) -> Callable[..., Tensor | None]:
     """`prepare(*tensors, *options)` becomes `call(options, *tensors)`, which returns None where it does not serve.
 
-    It serves contiguous tensors on one device that need no gradient, while nothing watches torch's ops.
+    It serves distinct, contiguous tensors on one device that need no gradient, while nothing watches torch's ops.
     """
     known: dict[Hashable, deque[tuple[Any, Launch | None]]] = {}
 
@@ -64,6 +64,8 @@ def prepared(prepare: Callable[..., Launch | None]) -> Callable[..., Tensor | No
         for guards, launch in tuple(known.get(key, ())):  # they also see autocast and torch.func
             if guards.check(*given):
                 return launch(*tensors) if launch else None
+        if len(set(map(id, given))) < len(given):  # the guards would never pass
+            return None
         is_plain = all(type(each) in (Tensor, torch.nn.Parameter) and each.layout == torch.strided for each in given)
         if not is_plain or is_transformed():
             return None

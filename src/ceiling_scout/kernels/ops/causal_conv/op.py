@@ -9,6 +9,7 @@ from torch import Tensor
 from ceiling_scout.catalog import CAUSAL_CONV
 from ceiling_scout.kernels.common.pdl import pdl_options, supports_pdl
 from ceiling_scout.kernels.runtime.device import can_launch
+from ceiling_scout.kernels.runtime.launcher import launch_kernel
 from ceiling_scout.kernels.runtime.library import define_op, direct, needs_grad, refuse_second_derivative
 
 _FORWARD_TILE = {"BLOCK_L": 32, "BLOCK_C": 256}
@@ -59,18 +60,19 @@ def _num_blocks(x: Tensor, tile: dict[str, int]) -> int:
     return x.shape[0] * -(-x.shape[2] // tile["BLOCK_L"])
 
 
-def _run(kernel: Any, tile: dict[str, int], x: Tensor, weight: Tensor, *tensors: Tensor | None, **options: Any) -> None:
+def _run(kernel: Any, tile: dict[str, int], x: Tensor, weight: Tensor, *tensors: Tensor | None, silu: bool) -> None:
     (channels, taps), length = weight.shape, x.shape[2]
-    kernel[(_num_blocks(x, tile) * -(-channels // tile["BLOCK_C"]),)](
-        x, _dense(weight), *tensors, *x.stride(), length, channels, taps, **options, **tile
-    )
+    launch_kernel(
+        kernel, (_num_blocks(x, tile) * -(-channels // tile["BLOCK_C"]), 1), (x, _dense(weight), *tensors),
+        *x.stride(), length, channels, taps, silu, tile["BLOCK_L"], tile["BLOCK_C"],
+    )  # fmt: skip
 
 
 def _launch_forward(x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool) -> Tensor:
     from ceiling_scout.kernels.ops.causal_conv.kernel import causal_conv_forward
 
     y = _allocate(x)
-    _run(causal_conv_forward, _FORWARD_TILE, x, weight, _dense(bias), y, SILU=silu)
+    _run(causal_conv_forward, _FORWARD_TILE, x, weight, _dense(bias), y, silu=silu)
     return y
 
 
@@ -97,7 +99,7 @@ def _launch_backward(grad: Tensor, x: Tensor, weight: Tensor, bias: Tensor | Non
     grad_x, sums = _allocate_backward(grad, x, weight)
     partials = sums.new_empty(_num_blocks(x, _BACKWARD_TILE), *sums.shape)
     _run(
-        causal_conv_backward, _BACKWARD_TILE, x, weight, _dense(bias), grad.mT.contiguous(), grad_x, partials, SILU=silu
+        causal_conv_backward, _BACKWARD_TILE, x, weight, _dense(bias), grad.mT.contiguous(), grad_x, partials, silu=silu
     )
     return grad_x, torch.sum(partials, 0, out=sums)
 
