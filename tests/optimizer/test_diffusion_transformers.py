@@ -4,7 +4,10 @@ import torch.nn.functional as F
 from kernel_checks import DEVICE, DTYPES, assert_close_as_eager, random
 from rewriting import rewritten
 from small_models import randomized, remedied
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves
+
+from ceiling_scout.optimizer.passes import unmasked_attention
 
 WIDTH = 24
 
@@ -153,3 +156,21 @@ def test_flux_is_left_with_no_elementwise_op_on_its_tokens():
         torch.testing.assert_close(model(*given).sample, expected, atol=1e-4, rtol=1e-4)
     assert [remedy.num_matches for remedy in forward.remedies] == [7, 6]
     assert not any(name in graphs[0].code for name in ("layer_norm(", "rms_norm(", "stack("))
+
+
+@pytest.mark.parametrize(
+    ("after", "applies"),
+    [
+        (lambda y: y.transpose(1, 2).contiguous().view(2, 5, -1), True),
+        (lambda y: y.permute(0, 2, 1, 3).flatten(2), True),
+        (lambda y: y.view(6, 5, -1), False),
+    ],
+)
+def test_our_attention_is_never_followed_by_a_copy(after, applies, monkeypatch):
+    def attend(q, k, v):
+        with sdpa_kernel(SDPBackend.MATH):  # whose result has each head's positions together
+            return after(F.scaled_dot_product_attention(q, k, v))
+
+    monkeypatch.setattr(unmasked_attention, "_kernel_wins", lambda *_: True)
+    found = calls("unmasked-attention", attend, *random(3, 2, 3, 5, WIDTH, dtype=DTYPES[-1]))
+    assert ("attend_to_all" in found) == applies and "in_memory_order" not in found

@@ -11,6 +11,10 @@ from ceiling_scout.optimizer.fx.layout import evaluate, order_of_rows
 from ceiling_scout.optimizer.fx.replace import inserting_for
 from ceiling_scout.optimizer.fx.values import remove_if_unused
 
+_MOVING_HEADS: dict[str, list[object]] = {
+    "transpose": [(1, 2), (2, 1), (-3, -2), (-2, -3)],
+    "permute": [(0, 2, 1, 3), ((0, 2, 1, 3),)],
+}
 _KEEPING_THE_LAYOUT = ("add", "dropout", "clamp")
 _NORMS = ("layer_norm", "rms_norm")  # their result is contiguous, whatever their input
 
@@ -49,11 +53,7 @@ def _stream_from(start: Node) -> tuple[list[Node], int]:
 def attend_to_heads_in_place(graph: GraphModule) -> None:
     """Attention takes heads in any order. Its result may follow theirs, so that must be made contiguous anyway."""
     for attention in graph.graph.find_nodes(op="call_function", target=F.scaled_dot_product_attention):
-        moved = fx.only_user(attention)
-        if moved and fx.op_name(moved) == "reshape" and fx.shape(moved) == fx.shape(attention):
-            moved = fx.only_user(moved)
-        dense = fx.only_user(moved) if moved and fx.op_name(moved) == "transpose" else None
-        if not dense or fx.op_name(dense) not in ("contiguous", "reshape") or fx.example(attention).requires_grad:
+        if not merges_its_heads(attention) or fx.example(attention).requires_grad:
             continue
         for copy in [each for each in attention.args[:3] if isinstance(each, Node)]:
             if fx.op_name(copy) != "contiguous" or copy.kwargs or set(copy.users) != {attention}:
@@ -63,6 +63,19 @@ def attend_to_heads_in_place(graph: GraphModule) -> None:
             if is_moved and no_side_effects_between(copy, attention):
                 copy.replace_all_uses_with(heads)
                 graph.graph.erase_node(copy)
+
+
+def merges_its_heads(attention: Node) -> bool:
+    """Whether its result is only moved to [batch, length, heads, head_dim] and made dense, so no layout can show."""
+    moved = fx.only_user(attention)
+    if moved and fx.op_name(moved) == "reshape" and fx.shape(moved) == fx.shape(attention):
+        moved = fx.only_user(moved)
+    if not (moved and moved.args[1:] in _MOVING_HEADS.get(fx.op_name(moved), ())):
+        return False
+    dense = fx.only_user(moved)
+    return bool(
+        dense and fx.op_name(dense) in ("contiguous", "reshape", "flatten") and fx.example(dense).is_contiguous()
+    )
 
 
 def skip_rejoining(graph: GraphModule) -> None:

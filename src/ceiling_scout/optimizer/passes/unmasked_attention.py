@@ -7,6 +7,7 @@ from ceiling_scout.kernels.ops.unmasked_attention import op
 from ceiling_scout.kernels.runtime.device import can_launch, is_hopper, num_sms
 from ceiling_scout.optimizer.fx import nodes as fx
 from ceiling_scout.optimizer.fx.layout import writable
+from ceiling_scout.optimizer.fx.needless_copies import merges_its_heads
 from ceiling_scout.optimizer.fx.ops import graph_op
 from ceiling_scout.optimizer.fx.replace import inserting_for, substitute
 from ceiling_scout.optimizer.padding.sdpa import arguments_of, attention_calls
@@ -33,14 +34,27 @@ class UnmaskedAttention(KernelRemedy):
         for node in attention_calls(graph.graph):
             q, k, v, mask, dropout, causal, scale, _ = arguments_of(node).values()
             is_plain = mask is None and not dropout and causal is False and not isinstance(scale, Node)
-            if is_plain and not fx.example(node).requires_grad and _kernel_wins(q, k, v):
+            if is_plain and _takes_our_layout(node) and _kernel_wins(q, k, v):
                 with inserting_for(node):
-                    substitute(node, fx.call(graph, attend_to_all, q, k, v, scale))
+                    ours = fx.call(graph, attend_to_all, q, k, v, scale)
+                if merges_its_heads(node):
+                    ours.meta["example_value"] = fx.example(node)  # the examples of its views share that memory
+                    node.replace_all_uses_with(ours)
+                else:
+                    substitute(node, ours)
                 fx.remove([node])
                 self.num_matches += 1
 
     def summary(self) -> str | None:
         return f"our attention kernel for no mask runs in {self.num_matches} places" if self.num_matches else None
+
+
+def _takes_our_layout(attention: Node) -> bool:
+    """In inference. A copy of the result would cost more than the kernel gains."""
+    result = fx.example(attention)
+    if result.requires_grad or result.ndim != 4:
+        return False
+    return merges_its_heads(attention) or result.transpose(1, 2).is_contiguous()
 
 
 def _kernel_wins(q: Node, k: Node, v: Node) -> bool:
