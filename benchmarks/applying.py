@@ -1,6 +1,6 @@
 """How long a new process takes from `apply` to full speed, with the remedies that `models.py` kept for a workload.
 
-Run it twice: the first run fills the caches on disk, and the second replaces its row of results/applying.json.
+Run it after that, which has filled the caches on disk. It replaces its row of results/applying.json.
 """
 
 import argparse
@@ -8,9 +8,10 @@ import argparse
 import torch
 import workloads
 from harness import now, save, saved_rows
+from sharing import clock_s
 
 import ceiling_scout as cs
-from ceiling_scout.hardware.timer import time_steps
+from ceiling_scout.hardware.timer import synchronize
 from ceiling_scout.schema.plan import KeptRemedy, PlanRecord
 
 STEPS = 4  # the last runs at full speed
@@ -34,7 +35,10 @@ def plan_of(model, names):
 
 
 def took_us(work):
-    return round(time_steps({"once": work}, rounds=1, warmup=0)["once"].median_us)
+    started_s = clock_s()
+    work()
+    synchronize()
+    return round((clock_s() - started_s) * 1e6)
 
 
 def measure(case, names):
@@ -42,7 +46,7 @@ def measure(case, names):
     apply_us = took_us(lambda: cs.apply(model, plan_of(model, names), *optimizer))
     steps_us = [took_us(step) for _ in range(STEPS)]
     row = {"case": case, "ours_us": apply_us + sum(steps_us), "peer": None, "peer_us": None, "floor_us": None}
-    return row | {"measured": now(), "apply_us": apply_us, "steps_us": steps_us}
+    return row | {"measured": now(), "gpu": torch.cuda.get_device_name(), "apply_us": apply_us, "steps_us": steps_us}
 
 
 def rows_of(name):

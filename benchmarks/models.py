@@ -69,7 +69,7 @@ class Contest:
 
     def _optimized(self, build):
         model, step, *optimizer = build()
-        self.plan = cs.optimize(model, step, *optimizer, budget_s=self.budget_s)
+        self.plan = cs.optimize(model, step, *optimizer, budget_s=self.budget_s, verbose=True)
         return step
 
     def _ready(self, name, prepare):
@@ -108,6 +108,7 @@ def row_of(case, contest, floor_us):
     return {
         "case": case,
         "measured": now(),
+        "gpu": torch.cuda.get_device_name(),
         "ours_us": round(ours.median_us, 1),
         "peer": peer,
         "peer_us": times[peer],

@@ -62,6 +62,7 @@ def drawn(job, seed, count, multiple=1):
 
 def mean_us(job, batches):
     """As a loop runs them, with no sync between steps."""
+    gc.collect()  # else one variant pays, in twenty steps, for what its compiler left
     with sharing.alone():
         synchronize()
         started_s = time.perf_counter()

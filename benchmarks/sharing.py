@@ -12,13 +12,15 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import SimpleNamespace
 
+import torch
+
 from ceiling_scout.hardware import timer
 from ceiling_scout.optimizer import plan
 from ceiling_scout.optimizer.search import strategy, trials
 
 FOLDER = Path(os.environ["CEILING_SCOUT_SHARED"]) if "CEILING_SCOUT_SHARED" in os.environ else None
-DRAIN_S = 0.1  # for the kernels that the others have queued
-
+DRAIN_S, MAX_DRAIN_S = 0.1, 3  # for the kernels that the others have queued
+IDLE_ROUND_TRIP_S = 5e-4  # of a kernel; beside another process's, it waits for a time slice
 
 _last = SimpleNamespace(asked_s=0.0, stopped_s=0.0)
 
@@ -42,6 +44,15 @@ def _signal(groups, number):
             os.killpg(group, number)
 
 
+def _drain():
+    time.sleep(DRAIN_S)
+    until_s, quick = time.monotonic() + MAX_DRAIN_S, 0
+    while torch.cuda.is_initialized() and quick < 10 and (started_s := time.monotonic()) < until_s:
+        torch.cuda._sleep(1)
+        torch.cuda.synchronize()
+        quick = quick + 1 if time.monotonic() - started_s < IDLE_ROUND_TRIP_S else 0
+
+
 @contextmanager
 def alone():
     if FOLDER is None:
@@ -53,7 +64,7 @@ def alone():
         started_s = time.monotonic()
         _signal(others, signal.SIGSTOP)
         try:
-            time.sleep(DRAIN_S)
+            _drain()
             yield
         finally:
             for group in others:

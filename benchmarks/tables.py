@@ -70,7 +70,8 @@ def gain_over(row, rival):
 def models_table(results):
     rows = results["rows"]
     speeds = [
-        {"Workload": f"`{row['case']}`", "Ours": duration(row["ours_us"]), "Floor": duration(row["floor_us"])}
+        {"Workload": f"`{row['case']}`", "Card": row["gpu"].split()[1]}
+        | {"Ours": duration(row["ours_us"]), "Floor": duration(row["floor_us"])}
         | {f"Over {name}": unless_behind_eager(row, name, f"{gain_over(row, name):.2f}x") for name in row["peers_us"]}
         for row in rows
     ]
