@@ -41,8 +41,9 @@ def empty_cache(monkeypatch, tmp_path):
     "path", sorted(Path(ops.__file__).parent.glob(f"*/{SHIPPED_NAME}")), ids=lambda p: p.parent.name
 )
 def test_every_shipped_config_is_a_candidate(path):
-    module = importlib.import_module(f"{ops.__name__}.{path.parent.name}.op")
-    tuners = {each.name: each for each in vars(module).values() if isinstance(each, Autotuner)}
+    hosts = (file.stem for file in path.parent.glob("*.py") if file.stem in ("op", "launch"))
+    modules = [importlib.import_module(f"{ops.__name__}.{path.parent.name}.{name}") for name in hosts]
+    tuners = {each.name: each for module in modules for each in vars(module).values() if isinstance(each, Autotuner)}
     for name, entries in json.loads(path.read_text()).items():
         assert entries
         for label, entry in entries.items():

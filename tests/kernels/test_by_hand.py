@@ -161,7 +161,7 @@ def test_the_small_kernels_compile_for_hopper():
 from ceiling_scout import kernels
 kernels.runtime.small.is_small = lambda *_: True
 x, w = torch.ones(16, 512, dtype=torch.bfloat16), torch.ones(512, 512, dtype=torch.bfloat16)
-kernels.gated_linear(x, w, w), kernels.bsr_matmul(x, kernels.pack_blocks(w, 128))
+kernels.gated_linear(x, w, w.clone()), kernels.bsr_matmul(x, kernels.pack_blocks(w, 128))
 """)
     assert [kernel["name"] for kernel in compiled] == ["small_linear", "bsr_gemm_small"]
     assert all(kernel["spilled_bytes"] == 0 and kernel["shared_bytes"] < 99_000 for kernel in compiled)

@@ -169,7 +169,7 @@ def test_a_sharded_model_is_not_searched(one_rank):
 def test_a_second_ctrl_c_waits_until_state_is_restored(monkeypatch):
     model, restore = nn.Linear(4, 4), SavedTensor.restore
     before = copy.deepcopy(model.state_dict())
-    monkeypatch.setattr(SavedTensor, "restore", lambda saved: signal.raise_signal(signal.SIGINT) or restore(saved))
+    monkeypatch.setattr(SavedTensor, "restore", lambda *args: signal.raise_signal(signal.SIGINT) or restore(*args))
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt), preserved(model, None):

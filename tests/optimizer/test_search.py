@@ -50,7 +50,7 @@ def test_a_remedy_that_is_wrong_on_another_shape_is_not_kept(monkeypatch):
     monkeypatch.setitem(pipeline.known_remedies(), "tracing", WrongWhenLong)
     model = Dawdler().to(DEVICE).eval()
     plan = cs.optimize(model, model, batches=[torch.randn(rows, 32, device=DEVICE) for rows in (4, 5, 20)], quiet=True)
-    assert not plan.remedies and "in the final check" in plan.rejected[-1].reason
+    assert not plan.remedies and "it changed the results" in plan.rejected[-1].reason
 
 
 @pytest.mark.parametrize(("batches", "message"), [([], "is empty"), ({"x": 1}, r"pass \[batch\]"), (3, "is a int")])

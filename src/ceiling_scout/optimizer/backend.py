@@ -47,6 +47,7 @@ class Rewriter:
     rewritten: list[GraphModule] | None = None  # set to collect the graphs that the remedies leave
     involved: set[Remedy] = field(default_factory=set)  # those that run on each call of something built
     runs: int = 0
+    builds: int = 0
 
     def run(self, traced: GraphModule, args: Sequence[Any]) -> Any:
         key = traced, self.prepare
@@ -127,6 +128,7 @@ def _build(graph: GraphModule, remedies: Sequence[Remedy], rewriter: Rewriter) -
         examples = [node.meta.get("stored", node.meta.get("example_value")) for node in inputs]
         unchanged = copy_of(graph)
         _rewrite(graph, remedies)
+        rewriter.builds += 1
         if rewriter.rewritten is not None:
             rewriter.rewritten.append(graph)
         if os.environ.get(PRINT_GRAPHS):

@@ -22,6 +22,7 @@ from ceiling_scout.optimizer.verify.snapshot import Snapshot
 Around = Callable[[], AbstractContextManager[object]]
 
 WARMUP_CALLS = 3  # enough for every remedy to reach its steady state
+MAX_WARMUP_PASSES = 12
 MIN_GAIN = 1.005
 CLOSER_LOOK = 3  # times the rounds, where one side leads but not clearly
 TIMING_S = 0.25  # for each side of a comparison
@@ -41,9 +42,15 @@ class Trials:
     def on(self, steps: list[Step]) -> "Trials":
         return replace(self, stream=replace(self.stream, steps=steps))
 
-    def warm_up(self, forward: Runnable) -> None:
-        for _ in range(WARMUP_CALLS):
+    def warm_up(self, forward: RemediedForward) -> None:
+        """A remedy may change its mind after a few calls, and the graph that it then builds must not be timed."""
+        settled = 0  # steps since the last build
+        for count in range(1, MAX_WARMUP_PASSES + 1):
+            builds = forward.rewriter.builds
             self.run(forward)
+            settled = settled + len(self.stream.steps) if forward.rewriter.builds == builds else 0
+            if min(count, settled) >= WARMUP_CALLS:
+                return
 
     def check(self, forward: RemediedForward) -> float:
         """The error of a warm `forward`. Raises DifferentResults if it is too large."""
@@ -52,7 +59,10 @@ class Trials:
             return max(checker.check(forward) for checker in checkers)
         # It is another graph, and a capture of each would hold the activations twice.
         forward.release()
+        counts = [{name: n for name, n in vars(each).items() if type(n) is int} for each in forward.remedies]
         error = max(checker.check(forward, WARMUP_CALLS + 1) for checker in checkers)
+        for remedy, before in zip(forward.remedies, counts, strict=True):
+            vars(remedy).update(before)  # else its summary would count each place twice
         forward.release()
         self.warm_up(forward)
         return error
