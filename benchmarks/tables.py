@@ -288,6 +288,7 @@ def jobs_table(results):
                 for name, us in sorted(row.get("peers_us", {}).items(), key=lambda each: each[0].lower())
             }
             for row in timed(results)
+            if row.get("peers_us")  # the others are judged by their floor, in `decoding`
         ]
     )
 
@@ -310,7 +311,7 @@ def jobs_mean(results):
 
 
 def unseen_jobs_mean(results):
-    return mean_over_the_best(timed(results), 10, "ten architectures that nothing was tuned on")
+    return mean_over_the_best(timed(results), 10, "ten other architectures")
 
 
 def with_mean(mean):

@@ -1,4 +1,4 @@
-"""Ten architectures that no remedy was tuned on, as jobs: every batch is new. `run_jobs.py` times them.
+"""Ten more architectures, as jobs: every batch is new. `run_jobs.py` times them.
 
 Weights are random. Widths are those of public models, and most are cut to a few layers. On a CPU they are tiny.
 """
