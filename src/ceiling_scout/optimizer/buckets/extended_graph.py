@@ -21,7 +21,7 @@ from ceiling_scout.optimizer.padding.flat_graph import flattened, with_checkpoin
 from ceiling_scout.optimizer.padding.tokenwise import sizes_of
 from ceiling_scout.optimizer.patterns.message_calls import collapse_message_passing, reduce_messages
 from ceiling_scout.optimizer.remedy import Runnable
-from ceiling_scout.optimizer.runtime.lazy_logits import LazyLogits
+from ceiling_scout.optimizer.runtime.lazy_logits import LazyIndexing, LazyLogits
 
 BUCKETS_PER_DOUBLING = 4  # few, since each combination of two lengths is a graph of its own
 LENGTH_MULTIPLE = {"cuda": 32, "cpu": 8}
@@ -147,7 +147,7 @@ def _cut(output: Tensor, index: tuple[slice, ...], order: list[int]) -> Tensor:
     return _CutUnread.apply(output, index) if isinstance(output, LazyLogits) else in_memory_order(output[index], order)
 
 
-class _CutUnread(torch.autograd.Function):
+class _CutUnread(LazyIndexing):
     """fused-loss's logits are to stay uncomputed."""
 
     @staticmethod
@@ -156,11 +156,3 @@ class _CutUnread(torch.autograd.Function):
         ctx.shape, ctx.index = logits.shape, index
         shape = [part.stop or size for part, size in zip(index, logits.shape, strict=True)]
         return LazyLogits(lambda: logits.read_values()[index].contiguous(), shape, logits.dtype, logits.device)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
-        if grad is None:
-            return None, None
-        whole = grad.new_zeros(ctx.shape)
-        whole[ctx.index] = grad
-        return whole, None

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
-from ceiling_scout.optimizer.runtime.lazy_logits import LazyLogits
+from ceiling_scout.optimizer.runtime.lazy_logits import LazyIndexing, LazyLogits
 
 
 class RealPart(NamedTuple):
@@ -68,7 +68,7 @@ def _is_mask_for(index: Any, tokens: Tensor) -> bool:
     )
 
 
-class _Indexed(torch.autograd.Function):
+class _Indexed(LazyIndexing):
     """Its gradient goes through the lazy tensor, whose hooks so see it."""
 
     @staticmethod
@@ -83,11 +83,3 @@ class _Indexed(torch.autograd.Function):
         part.real_part = RealPart(lambda: whole.values()[index], lambda: whole.kept()[index[:2]])
         part._slice_of = tokens, index
         return part
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
-        if grad is None:
-            return None, None
-        whole = grad.new_zeros(ctx.shape)
-        whole[ctx.index] = grad
-        return whole, None

@@ -105,6 +105,18 @@ def _with_edges_as_inputs(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple
     return args, kwargs | {"inputs": tree_map_only(LazyLogits, edge, kwargs.get("inputs"))}
 
 
+class LazyIndexing(torch.autograd.Function):
+    """Its `forward` takes a lazy tensor and an index, and notes their `shape` and `index`."""
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
+        if grad is None:
+            return None, None
+        whole = grad.new_zeros(ctx.shape)
+        whole[ctx.index] = grad
+        return whole, None
+
+
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
