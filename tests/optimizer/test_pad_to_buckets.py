@@ -129,6 +129,8 @@ def heads(x):
 
 EXTENDED = {
     "a sum": lambda m, x, ids: x.exp().sum(1),
+    "a count of tokens": lambda m, x, ids: x * ids[:, :1, None].clone().add_(x.shape[1]),
+    "a split at the end": lambda m, x, ids: x.tensor_split([x.shape[1]], 1)[0] * 2,
     "a sum of all": lambda m, x, ids: x.flatten(0, 1).exp().sum(),
     "attention with no mask": lambda m, x, ids: F.scaled_dot_product_attention(*heads(x)),
     "causal attention": lambda m, x, ids: F.scaled_dot_product_attention(*heads(x), is_causal=True),
@@ -157,6 +159,7 @@ LEFT_ALONE = {
     "the last": lambda m, x, ids: x[:, -1] * 2,
     "a view of the last few": lambda m, x, ids: x[:, -3:],
     "a sum of heads' rows": lambda m, x, ids: x.unflatten(2, (2, 2)).reshape(-1, 2).exp().sum(0),
+    "a split before the end": lambda m, x, ids: x.tensor_split([x.shape[1] - 2], 1)[1] * 2,
     "a flip": lambda m, x, ids: x.flip(1),
     "a roll": lambda m, x, ids: x.roll(1, 1),
     "a token at the end": lambda m, x, ids: torch.cat([x, x[:, :1]], 1),

@@ -34,7 +34,7 @@ _SIZED: dict[str, tuple[slice, str]] = {
     **dict.fromkeys((*RESHAPES, "expand", "repeat", "new_zeros", "new_ones"), (slice(1, None), "size")),
     **dict.fromkeys(("zeros", "ones"), (slice(None), "size")),
     **{"full": (slice(1), "size"), "new_full": (slice(1, 2), "size"), "arange": (slice(2), "end")},
-    **dict.fromkeys(("getitem", "setitem"), (slice(1, 2), "")),
+    **dict.fromkeys(("getitem", "setitem", "tensor_split"), (slice(1, 2), "")),
 }
 _PRODUCTS = frozenset({"matmul", "bmm", "baddbmm"})
 _WEIGHING = fx.CASTS | RESHAPES | {"dropout", "mul", "masked_fill", "getitem"}  # finite slopes at zero
@@ -48,6 +48,7 @@ class Exclusion:
         self._folded: dict[Node, list[tuple[Any, Any]]] = {}
 
     def apply_to(self, node: Node) -> None:
+        self._count_the_real_length(node)
         filler, name, value = self._filler, fx.called(node).rstrip("_"), fx.example(node)
         operands = [each for each in node.all_input_nodes if filler.is_in(fx.example(each))]
         is_size = isinstance(value, int | torch.Size | torch.SymInt | torch.SymFloat | torch.SymBool)
@@ -64,6 +65,17 @@ class Exclusion:
             raise NotExtensible(f"`{name or node.name}` may mix positions")
         while (before := before.next) is not node and "checkpoint" in node.meta:
             before.meta["checkpoint"] = node.meta["checkpoint"]
+
+    def _count_the_real_length(self, node: Node) -> None:
+        """Where a length is added to integers, as to a cache's count of its tokens."""
+        if fx.called(node) not in ("add", "add_", "iadd") or len(node.args) != 2 or node.kwargs:
+            return
+        count, length = map(_value, node.args)
+        is_length = isinstance(length, torch.SymInt) and length.node.expr in self._filler.lengths
+        if is_length and isinstance(count, Tensor) and count.dtype == torch.int64:
+            real = self._filler.real_length(length.node.expr)
+            if fx.example(real).device == count.device:
+                node.update_arg(1, real)
 
     def _rule_for(self, node: Node, name: str) -> Callable[[Node], bool | None] | None:
         if name not in RESHAPES and not self._folded.keys().isdisjoint(node.all_input_nodes):
@@ -86,6 +98,7 @@ class Exclusion:
             **dict.fromkeys(("cat", "concat", "stack"), self._join),
             **dict.fromkeys(("linear", "layer_norm", "rms_norm"), self._by_row),
             "repeat": self._repeat,
+            "tensor_split": _splits_at_the_end,
             "embedding": self._embedding,
             "gather": self._gather,
             "pad": self._pad,
@@ -387,6 +400,15 @@ class Exclusion:
             next((each[dim] for each in runs if dim < len(each) and each[dim]), None)
             for dim in range(max(map(len, runs)))
         ][::-1]
+
+
+def _splits_at_the_end(node: Node) -> bool:
+    """Into all and nothing, as a scan does that keeps no states to roll back to."""
+    given = fx.named_arguments(node, {"input": None, "indices": None, "dim": 0})
+    ends = list(map(_value, given["indices"])) if isinstance(given["indices"], tuple | list) else []
+    if len(ends) != 1 or not isinstance(ends[0], torch.SymInt) or not isinstance(given["dim"], int):
+        return False
+    return bool(ends[0].node.expr == sizes_of(given["input"])[given["dim"]])
 
 
 def _rearranges(node: Node) -> bool:
