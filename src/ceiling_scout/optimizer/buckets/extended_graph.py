@@ -64,9 +64,9 @@ class ExtendedGraph:
             raise NotExtensible("it reshapes across positions, or shifts a causal mask")
         symbols = {_expression(node): place for place, node in enumerate(inputs) if _expression(node) is not None}
         self._symbols = {**dict.fromkeys(lengths, 0), **symbols}
-        self._conditions, self._count = filler.conditions - {sympy.true}, len(lengths)
+        conditions, self._count = filler.conditions - {sympy.true}, len(lengths)
         self._rounded = functools.lru_cache(MAX_REMEMBERED_SIZES)(
-            functools.partial(_rounded, list(self._symbols), len(lengths), self._conditions, self._device)
+            functools.partial(_rounded, list(self._symbols), self._count, conditions, self._device)
         )
         self.graph = with_checkpoints_restored(flat)
         self.graph.meta["bucketed"] = True
@@ -86,16 +86,14 @@ class ExtendedGraph:
                     given[place] = rounded[at]
                 elif (index := indices[at]) is not None:
                     given[place] = given[place].index_select(dim, index)
-        outputs, cut = list(run(*given, self._on_device(np.array(real)))), dict[Node, Tensor]()
+        real_lengths = torch.from_numpy(np.array(real, np.int64)).to(self._device, non_blocking=True)
+        outputs, cut = list(run(*given, real_lengths)), dict[Node, Tensor]()
         for place, (node, dims, order) in self._outputs.items() if real != rounded else ():
             if node not in cut:
                 ends = {dim: real[at] + more for dim, at, more in dims}
                 cut[node] = _cut(outputs[place], tuple(slice(ends.get(dim)) for dim in range(len(order))), order)
             outputs[place] = cut[node]
         return tuple(outputs)
-
-    def _on_device(self, values: np.ndarray) -> Tensor:
-        return torch.from_numpy(values.astype(np.int64)).to(self._device, non_blocking=True)
 
     def _dims_of(self, node: Node) -> Dims:
         sizes = sizes_of(node) or [_expression(node)]

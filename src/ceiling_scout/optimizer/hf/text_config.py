@@ -16,9 +16,8 @@ def tracing_through_text_config() -> AbstractContextManager[object]:
         return nullcontext()
 
     def intercept(call: TracedCall) -> Any:
-        if call.function is not base.get_text_config or not call.is_called_from(
-            "cache_utils.py"
-        ):  # which only reads it
+        # A cache only reads the copy.
+        if call.function is not base.get_text_config or not call.is_called_from("cache_utils.py"):
             return None
         config = call.value_of("self")
         if not getattr(config, "is_encoder_decoder", False) or not call.guard_attributes("self"):

@@ -36,9 +36,8 @@ class AdamStep:
         self._sizes = np.array([tensor.nbytes for tensor in tensors])
         self._counts_on_device = bool(group["fused"])
         self._addresses, self._table = [list[int]()] * 5, np.zeros((5, len(columns[0])), np.int64)
-        self._checked: dict[
-            tuple[int, ...], tuple[np.ndarray, list[Tensor]]
-        ] = {}  # tables, by the gradients' addresses
+        # Tables, by the gradients' addresses.
+        self._checked: dict[tuple[int, ...], tuple[np.ndarray, list[Tensor]]] = {}
         kinds = defaultdict(list)
         for index, weight in enumerate(columns[0]):
             kinds[weight.device, weight.dtype].append(index)

@@ -54,13 +54,12 @@ class Trials:
 
     def check(self, forward: RemediedForward) -> float:
         """The error of a warm `forward`. Raises DifferentResults if it is too large."""
-        checkers = self.checkers
-        if all(checker.checks_what_is_timed for checker in checkers):
-            return max(checker.check(forward) for checker in checkers)
+        if all(checker.checks_what_is_timed for checker in self.checkers):
+            return max(checker.check(forward) for checker in self.checkers)
         # It is another graph, and a capture of each would hold the activations twice.
         forward.release()
         counts = [{name: n for name, n in vars(each).items() if type(n) is int} for each in forward.remedies]
-        error = max(checker.check(forward, WARMUP_CALLS + 1) for checker in checkers)
+        error = max(checker.check(forward, WARMUP_CALLS + 1) for checker in self.checkers)
         for remedy, before in zip(forward.remedies, counts, strict=True):
             vars(remedy).update(before)  # else its summary would count each place twice
         forward.release()
