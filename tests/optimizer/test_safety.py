@@ -221,3 +221,17 @@ def test_large_weights_are_written_back_only_if_they_have_changed(monkeypatch):
         version = model.weight._version
         model.bias.data[3] += 1
     assert torch.equal(model.bias, bias) and model.weight._version == version
+
+
+def test_large_weights_are_written_back_when_the_gpu_has_no_room_for_their_checksums(monkeypatch):
+    def out_of_memory(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr("ceiling_scout.optimizer.verify.snapshot.MIN_SUMMED_BYTES", 0)
+    monkeypatch.setattr("ceiling_scout.optimizer.verify.snapshot.SUMMED_ON", ("cpu", "cuda"))
+    model = torch.nn.Linear(8, 8)
+    bias = model.bias.detach().clone()
+    with preserved(model, None):
+        model.bias.data[3] += 1
+        monkeypatch.setattr("ceiling_scout.optimizer.verify.snapshot.Checksums.__call__", out_of_memory)
+    assert torch.equal(model.bias, bias)

@@ -53,7 +53,11 @@ class _LargeWeights:
         self._first = self._sums()
 
     def intact(self) -> set[SavedTensor]:
-        return {each for each, then, now in zip(self._saved, self._first, self._sums(), strict=True) if then == now}
+        try:
+            sums = self._sums()
+        except torch.OutOfMemoryError:  # writing them all back takes no GPU memory
+            return set()
+        return {each for each, then, now in zip(self._saved, self._first, sums, strict=True) if then == now}
 
     def _sums(self) -> list[int]:
         return self._checksums([each._memory for each in self._saved]).tolist() if self._saved else []
