@@ -31,6 +31,10 @@ VALID = [
     ("gated_linear", (X, W, UP), {"up_bias": BIAS}),
     ("cross_entropy", (X, TARGET), {"reduction": "none", "ignore_index": int(TARGET[0, 0])}),
     ("cross_entropy", (X[0], TARGET[0]), {"label_smoothing": 0.1}),
+    ("cross_entropy", (X[0], TARGET[0]), {"label_smoothing": 0.1, "reduction": "sum", "ignore_index": 3}),
+    ("cross_entropy", (X[0].half(), TARGET[0]), {}),
+    ("cross_entropy", (X[0], TARGET[0]), {"reduction": "none", "ignore_index": int(TARGET[0, 0])}),
+    ("attention", (Q, Q, Q), {"causal": True}),
     ("linear_cross_entropy", (X, W, TARGET, BIAS), {"reduction": "sum"}),
     ("attention", (Q, KV, KV), {"causal": True, "scale": 0.3}),
     ("sparse24_matmul", (X, kernels.pack_two_four(W * (torch.arange(16) % 4 < 2)), BIAS), {}),
@@ -46,6 +50,15 @@ INVALID = [
     ("linear_act", (X, BIAS), {}),
     ("gated_linear", (X, W, UP[:1]), {}),
     ("cross_entropy", (X[0], X[0]), {}),
+    *(
+        ("cross_entropy", (X[0, :rows], target), {"label_smoothing": smoothing})
+        for rows, target in [(3, TARGET[0, :1]), (1, TARGET[0, 0]), (3, TARGET.T[:, :1]), (3, X[0].long())]
+        for smoothing in (0.0, 0.1)
+    ),
+    ("cross_entropy", (X[0], TARGET[0].byte()), {}),
+    ("cross_entropy", (X, TARGET.T), {}),
+    ("cross_entropy", (X[0], TARGET[0]), {"label_smoothing": -0.1}),
+    ("cross_entropy", (X[0], TARGET[0]), {"reduction": "max"}),
     ("linear_cross_entropy", (X, W, TARGET), {"reduction": "none"}),
     ("attention", (Q, KV[:1], KV[:1]), {}),
     ("sparse24_matmul", (X, W), {}),
@@ -81,6 +94,15 @@ def test_the_plain_ops_give_what_the_op_gives(everything_is_small, name, args, o
 def test_invalid_input_is_refused_as_the_op_refuses_it(everything_is_small, name, args, options):
     with pytest.raises(ValueError, match=r"\.$"):
         getattr(kernels, name)(*args, **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "args"), [("softmax", (X,)), ("cross_entropy", (X, TARGET)), ("attention", (Q, Q, Q))]
+)
+def test_a_compiled_call_is_one_graph(name, args):
+    public = getattr(kernels, name)
+    found = torch.compile(public, fullgraph=True, backend="eager")(*args)
+    torch.testing.assert_close(found, public(*args))
 
 
 def half(*shape):

@@ -5,13 +5,14 @@ Anything unusual or invalid goes to the op, which knows the answer or the messag
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, Literal, TypeVar, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from ceiling_scout.compat import torch as private
 from ceiling_scout.kernels import small_calls
 from ceiling_scout.kernels.common.activations import ACTIVATIONS
 from ceiling_scout.kernels.ops.attention import op as attention_op
@@ -26,37 +27,54 @@ from ceiling_scout.kernels.ops.norm import op as norm_op
 from ceiling_scout.kernels.ops.softmax import op as softmax_op
 from ceiling_scout.kernels.ops.sparse24_matmul import op as sparse24_op
 from ceiling_scout.kernels.runtime import small
+from ceiling_scout.utils.errors import MissingSymbol
 
 Op = TypeVar("Op", bound=Callable[..., Any])
+
+# Torch's own checks cost a valid call nothing more.
+_REFUSALS = RuntimeError, TypeError, ValueError, LookupError, AttributeError, ZeroDivisionError, MissingSymbol
+_REDUCTIONS = {"none": 0, "mean": 1, "sum": 2}  # as ATen numbers them
+
+
+def _published_as(op: Op) -> Callable[[Op], Op]:
+    """Adds no frame. Where eager is a single op, `_in_front_of` would cost a tenth of the call."""
+
+    def decorate(function: Op) -> Op:
+        functools.update_wrapper(function, op)
+        function.__module__ = __name__  # so that pickle finds it
+        return function
+
+    return decorate
 
 
 def _in_front_of(op: Op) -> Callable[[Callable[..., Any]], Op]:
     """The decorated function takes the op's arguments, and returns None to leave a call to it."""
 
     def decorate(plain: Callable[..., Any]) -> Op:
-        @functools.wraps(op)
         def call(*args: Any, **kwargs: Any) -> Any:
             if is_dynamo_compiling():
                 return op(*args, **kwargs)
             try:
                 result = plain(*args, **kwargs)
-            except (RuntimeError, TypeError, ValueError, LookupError, AttributeError, ZeroDivisionError):
-                result = None  # torch's own checks cost a valid call nothing more
+            except _REFUSALS:
+                result = None
             return op(*args, **kwargs) if result is None else result
 
-        call.__module__ = __name__  # so that pickle finds it
         # Dynamo counts recompiles by code object.
-        call.__code__ = call.__code__.replace(co_name=op.__name__)  # type: ignore[attr-defined]
-        return cast(Op, call)
+        call.__code__ = call.__code__.replace(co_name=op.__name__)
+        return _published_as(op)(cast(Op, call))
 
     return decorate
 
 
-@_in_front_of(softmax_op.softmax)
-def softmax(x: Tensor, dim: int = -1, *, log: bool = False) -> Tensor | None:
-    if not small.is_small(x):
-        return None
-    return x.log_softmax(dim, x.dtype) if log else x.softmax(dim, x.dtype)
+@_published_as(softmax_op.softmax)
+def softmax(x: Tensor, dim: int = -1, *, log: bool = False) -> Tensor:
+    if small.is_small(x):
+        try:  # autocast leaves these two alone
+            return private.log_softmax(x, dim, False) if log else private.softmax(x, dim, False)
+        except _REFUSALS:
+            pass
+    return softmax_op.softmax(x, dim, log=log)
 
 
 @_in_front_of(norm_op.norm)
@@ -122,18 +140,26 @@ def gated_linear(
     return None if gate is None else ACTIVATIONS[activation](gate) * F.linear(x, up_weight, up_bias)
 
 
-@_in_front_of(cross_entropy_op.cross_entropy)
+@_published_as(cross_entropy_op.cross_entropy)
 def cross_entropy(
-    logits: Tensor, target: Tensor, *, ignore_index: int = -100, label_smoothing: float = 0.0, reduction: str = "mean"
-) -> Tensor | None:
-    if not small.is_small(logits) or logits.dtype == torch.float64 or not 0 <= label_smoothing <= 1:
-        return None
-    if target.shape != logits.shape[:-1] or target.dtype != torch.int64 or reduction not in ("mean", "sum", "none"):
-        return None
-    if logits.ndim != 2:
-        return cross_entropy_op.reference(logits, target, ignore_index, label_smoothing, reduction)
-    return F.cross_entropy(
-        logits.float(), target, ignore_index=ignore_index, label_smoothing=label_smoothing, reduction=reduction
+    logits: Tensor, target: Tensor, *, ignore_index: int = -100, label_smoothing: float = 0.0,
+    reduction: Literal["mean", "sum", "none"] = "mean",
+) -> Tensor:  # fmt: skip
+    if small.is_small(logits) and logits.dtype is not torch.float64:
+        try:
+            if target.dtype is torch.int64 and 0 <= label_smoothing <= 1:
+                number = _REDUCTIONS[reduction]
+                if logits.ndim == 2:  # torch then checks the target's shape
+                    if label_smoothing:
+                        wide = logits.float()
+                        return private.cross_entropy_loss(wide, target, None, number, ignore_index, label_smoothing)
+                    return private.nll_loss(logits.log_softmax(1, torch.float32), target, None, number, ignore_index)
+                if target.shape == logits.shape[:-1]:
+                    return cross_entropy_op.reference(logits, target, ignore_index, label_smoothing, reduction)
+        except _REFUSALS:
+            pass
+    return cross_entropy_op.cross_entropy(
+        logits, target, ignore_index=ignore_index, label_smoothing=label_smoothing, reduction=reduction
     )
 
 
@@ -148,15 +174,24 @@ def linear_cross_entropy(
     return None if logits is None else cross_entropy(logits, target, **options)
 
 
-@_in_front_of(attention_op.attention)
+@_published_as(attention_op.attention)
 def attention(
     q: Tensor, k: Tensor, v: Tensor, *, causal: bool = False, dropout: float = 0.0, scale: float | None = None
-) -> Tensor | None:
-    (batch, heads, _, size), (k_batch, k_heads, keys, _) = q.shape, k.shape
-    # Scores stay on the chip, so eight of them cost about what one value in memory does.
-    if not (small.is_small(q, keys / (8 * size or 1)) and batch == k_batch and k.shape == v.shape and 0 <= dropout < 1):
-        return None
-    return F.scaled_dot_product_attention(q, k, v, None, dropout, causal, scale=scale, enable_gqa=heads != k_heads)
+) -> Tensor:
+    if not is_dynamo_compiling():
+        try:
+            batch, heads, _, size = q.shape
+            k_batch, k_heads, keys, _ = k_shape = k.shape
+            # Scores stay on the chip, so eight of them cost about what one value in memory does.
+            is_small = small.is_small(q, keys / (8 * size or 1))
+            if is_small and batch == k_batch and k_shape == v.shape and 0 <= dropout < 1:
+                if scale is None and heads == k_heads:  # torch is slow to parse keywords
+                    return F.scaled_dot_product_attention(q, k, v, None, dropout, causal)
+                is_gqa = heads != k_heads
+                return F.scaled_dot_product_attention(q, k, v, None, dropout, causal, scale=scale, enable_gqa=is_gqa)
+        except _REFUSALS:
+            pass
+    return attention_op.attention(q, k, v, causal=causal, dropout=dropout, scale=scale)
 
 
 @_in_front_of(sparse24_op.sparse24_matmul)
