@@ -30,6 +30,7 @@ from ceiling_scout.optimizer.hf import (
 )
 from ceiling_scout.optimizer.hf.model_state import state_of
 from ceiling_scout.optimizer.install import RemediedForward, plan_of, running
+from ceiling_scout.optimizer.padding.packing import Packing
 from ceiling_scout.optimizer.passes import _quantize_linear
 from ceiling_scout.optimizer.passes import static_cache as remedy
 from ceiling_scout.optimizer.pipeline import known_remedies
@@ -335,7 +336,7 @@ def test_buffers_grow_within_a_call_and_are_given_back(monkeypatch):
     model, eager, _ = pair()
     assert_same(model, eager, tokens(8, 70))
     assert_same(model, eager, tokens(2, 13))  # from one part of the memory to another
-    assert [capacity for _, capacity in planned(model).steps] == [96, 16, 32]
+    assert [capacity for _, capacity in planned(model).steps] == [80, 16, 32]
     assert_same(model, eager, tokens(2, 3))
     assert not planned(model).steps
 
@@ -801,6 +802,21 @@ def test_a_prompt_that_keeps_the_gpu_busy_is_not_captured(monkeypatch):
         for _ in range(4):
             assert_same_tokens(model, eager, tokens(2, length), max_new_tokens=1)
         assert sum(len(runner.replays) for runner in plan_of(model).remedies[0]._runners) == (length == 4)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_long_prompts_keys_go_from_packed_tokens_straight_into_the_static_cache(mode, monkeypatch):
+    model, eager, _ = pair(names=ANY_PROMPT, traces_prompts=True)
+    monkeypatch.setattr(prefill, "MIN_UNCAPTURED_WORK", 0)
+    options = {"attention_mask": padding_mask(3, 9).flip(1), "max_new_tokens": 6, "min_new_tokens": 6}
+    padded, unpack = [], Packing.unpack
+    monkeypatch.setattr(Packing, "unpack", lambda self, x, *args: padded.append(x.ndim) or unpack(self, x, *args))
+    with mode():
+        for _ in range(2):
+            assert_same_tokens(model, eager, tokens(3, 9), **options)
+        assert set(padded) == {3}  # the hidden states alone
+        assert_same_tokens(model, eager, tokens(3, 9), num_beams=2, **options)  # which reorder the cache
+        assert 4 in padded
 
 
 @pytest.mark.parametrize("build", [lambda: decoder(use_cache=True), hybrid, t5], ids=["decoder", "hybrid", "t5"])

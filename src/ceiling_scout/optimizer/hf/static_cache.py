@@ -25,6 +25,7 @@ from transformers.cache_utils import (
 from ceiling_scout.compat.torch import foreach_copy_, foreach_zero_
 from ceiling_scout.kernels.runtime.device import next_power_of_two
 from ceiling_scout.optimizer.hf import recurrent_states
+from ceiling_scout.optimizer.padding.zero_padded import copy_onto_zeros
 from ceiling_scout.optimizer.runtime.stand_ins import Shown
 
 MIN_CAPACITY = 256
@@ -35,8 +36,8 @@ _KINDS = (DynamicLayer, DynamicSlidingWindowLayer, *recurrent_states.KINDS)
 
 
 def capacity_for(length: int) -> int:
-    """256, 512, 768, 1024, 1536, 2048, 3072..."""
-    unit = max(MIN_CAPACITY, next_power_of_two(length) // 4)
+    """Multiples of 256 up to 2048, and then four for each doubling."""
+    unit = max(MIN_CAPACITY, next_power_of_two(length) // 8)
     return -(-length // unit) * unit
 
 
@@ -125,7 +126,8 @@ class Arena:
         sizes = list(map(max, sizes, map(len, self._blocks))) if self._is_for(likes) else sizes
         self._blocks, self._idle_calls = [], 0
         with torch.inference_mode(False):  # a later call may be outside it
-            self._blocks = [like.new_empty(size) for like, size in zip(likes, sizes, strict=True)]
+            pairs = zip(likes, sizes, strict=True)
+            self._blocks = [torch.empty(size, dtype=like.dtype, device=like.device) for like, size in pairs]
 
     def tensors(self, shapes: Sequence[Shape]) -> list[Tensor]:
         """Not views, of which Dynamo would guard the base too."""
@@ -160,7 +162,7 @@ class Buffers:
         return len(self._views) == len(now) and all(map(operator.is_, self._views, now))
 
     def load(self, cache: Any) -> None:
-        if not self._views:
+        if is_cleared := not self._views:
             foreach_zero_(self.tensors)  # a mask does not hide a NaN that an earlier sequence left
         length, held = length_of(cache), tensors_of(cache)
         self.batch = len(held[0])
@@ -170,7 +172,9 @@ class Buffers:
         ]
         states = list(map(self._real_rows, self.states))
         self._views = places + states
-        foreach_copy_(self._views, held)
+        left = [pair for pair in zip(self._views, held, strict=True) if not (is_cleared and copy_onto_zeros(*pair))]
+        if left:
+            foreach_copy_(*map(list, zip(*left, strict=True)))
         recurrent_states.put_states(recurrent_states.layers_of(cache), states)
         for index, layer in enumerate(itertools.chain(*layers_of(cache))):
             layer.keys, layer.values = places[2 * index : 2 * index + 2]

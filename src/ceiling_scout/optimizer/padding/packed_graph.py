@@ -27,6 +27,8 @@ from ceiling_scout.optimizer.padding.real_reads import is_slice
 from ceiling_scout.optimizer.padding.sdpa import arguments_of
 from ceiling_scout.optimizer.padding.shifted_loss import unshift_losses
 from ceiling_scout.optimizer.padding.subgraphs import Part, Size, with_ancestors
+from ceiling_scout.optimizer.padding.zero_padded import zero_padded
+from ceiling_scout.optimizer.runtime.cudagraph import IS_LONG_CALL
 
 Bands = tuple[Band, ...]  # one for each distinct mask
 # Set by a caller that reads each row's last position and masks the padding of all else, as `generate` does.
@@ -158,8 +160,13 @@ class PackedGraph:
     def _with_zero_padding(self, outputs: list[Any], packed: dict[Node, Tensor], packing: Packing) -> tuple[Any, ...]:
         """A KV cache has many tensors alike, which are unpacked together."""
         groups: dict[tuple[Any, ...], list[Returned]] = {}
+        is_large = IS_LONG_CALL.get() and packing.shape[0] > 1  # a launch for each then costs no time
         for each in self._exits.returned:
-            groups.setdefault((each.axes, packed[each.source].shape, packed[each.source].dtype), []).append(each)
+            tensor = packed[each.source]
+            if is_large and each.index is ... and type(tensor) is Tensor:
+                outputs[each.place] = zero_padded(packing, tensor, each.axes)
+            else:
+                groups.setdefault((each.axes, tensor.shape, tensor.dtype), []).append(each)
         for (axes, *_), group in groups.items():
             for each, tensor in zip(group, packing.unpack_all([packed[e.source] for e in group], axes), strict=True):
                 outputs[each.place] = tensor if each.index is ... else tensor[each.index]

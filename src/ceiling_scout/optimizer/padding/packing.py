@@ -1,5 +1,6 @@
 """Where one batch's real tokens lie, and moving tensors between the padded and the packed form."""
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -75,7 +76,7 @@ class Packing:
 
     def unpack(self, packed: Tensor, axes: Axes, padding: Tensor | float, order: Sequence[int]) -> Tensor:
         """`padding` gives the other positions. `order` lists the result's dimensions from the outermost in memory."""
-        rows = self.as_grid(packed, axes._replace(flat=False)).squeeze(0)[: self.count]
+        rows = self._real_rows(packed, axes)
         index, size = self._index[0, : self.count], (self.shape[0] * self.shape[1], *rows.shape[1:])
         if isinstance(padding, Tensor):
             whole = self.as_grid(padding, axes).flatten(0, 1).index_copy(0, index, rows)
@@ -83,6 +84,18 @@ class Packing:
             whole = rows.new_full(size, padding).index_copy_(0, index, rows)
         result = _from_grid(whole.unflatten(0, self.shape), axes)
         return result.permute(*order).contiguous().permute(*map(order.index, range(len(order))))
+
+    def unpack_into(self, target: Tensor, packed: Tensor, axes: Axes) -> None:
+        """The padding stays as it is."""
+        self.as_grid(target, axes)[self._rows_and_columns] = self._real_rows(packed, axes)
+
+    @functools.cached_property
+    def _rows_and_columns(self) -> tuple[Tensor, Tensor]:
+        index = self._index[0, : self.count]
+        return index // self.shape[1], index % self.shape[1]
+
+    def _real_rows(self, packed: Tensor, axes: Axes) -> Tensor:
+        return self.as_grid(packed, axes._replace(flat=False)).squeeze(0)[: self.count]
 
     def unpack_all(self, packed: list[Tensor], axes: Axes) -> Sequence[Tensor]:
         """With zeros for padding, in whatever layout takes the fewest copies."""
