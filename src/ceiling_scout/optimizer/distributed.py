@@ -14,16 +14,12 @@ from ceiling_scout.compat.autograd import GRADIENT_HOOKS, add_unnoted_prehook
 from ceiling_scout.compat.dynamo import UserCompile
 from ceiling_scout.compat.torch import tree_leaves
 from ceiling_scout.optimizer.install import RemediedForward
-from ceiling_scout.optimizer.remedy import Build, Remedy
+from ceiling_scout.optimizer.remedy import WEIGHTS_MOVE, Build, Remedy
 from ceiling_scout.utils.errors import ScoutError
 
-_WEIGHTS_MOVE = "FSDP gathers the weights at new addresses, which no CUDA graph can follow"
-UNFIT_FOR_FSDP = {
-    "cuda-graph": _WEIGHTS_MOVE,
-    "static-cache": _WEIGHTS_MOVE,
-    "cast-once": "it would keep whole copies of sharded weights",
-    "fused-optimizer": "it does not update sharded weights",
-}
+
+def why_unfit_for_fsdp(remedy: type[Remedy]) -> str | None:
+    return WEIGHTS_MOVE if remedy.name == "cuda-graph" else remedy.unfit_for_fsdp
 
 
 def within_ddp(model: Module) -> Module:
@@ -90,11 +86,11 @@ class _ShardingWatch(Remedy):
             return
         self._has_seen = True
         self._installation.enter_context(self.model.register_forward_hook(_move_fsdp_hooks))
-        for remedy in (each for each in self._remedies if each.name == "cast-once"):
+        for remedy in (each for each in self._remedies if each.unfit_for_fsdp):
             vars(remedy)["dispatch"] = lambda *_: None
         for remedy in (each for each in self._remedies if each.name == "cuda-graph"):
             vars(remedy)["build"] = lambda run, *_: run  # a replayed backward pass would read freed weights
-            remedy.notices.say(f"The model runs without {remedy.name}: {_WEIGHTS_MOVE}.")
+            remedy.notices.say(f"The model runs without {remedy.name}: {WEIGHTS_MOVE}.")
 
 
 def _move_fsdp_hooks(_model: Module, _inputs: Any, output: Any) -> None:

@@ -163,13 +163,14 @@ def follow_plan(
         )
     if ours.fingerprint != record.model.fingerprint:
         cautions.append("This plan was proven on a model of other sizes; here its gain may differ.")
-    unfit = distributed.UNFIT_FOR_FSDP if distributed.is_sharded(model) else {}
+    is_sharded = distributed.is_sharded(model)
     for remedy in record.remedies:
         name = remedy.name.strip().casefold()
         if name not in known_remedies():
             hint = did_you_mean(name, known_remedies()) or " Upgrade Ceiling Scout, or run optimize again."
             raise ScoutError(f"The plan names an unknown remedy, {name!r}.{hint}")
-        if reason := unfit.get(name) or make_remedies([name], model, optimizer)[0].unsupported_reason():
+        unfit = distributed.why_unfit_for_fsdp(known_remedies()[name]) if is_sharded else None
+        if reason := unfit or make_remedies([name], model, optimizer)[0].unsupported_reason():
             cautions.append(f"Leaving out {name}: {reason}.")
         else:
             options[name] = remedy.options

@@ -13,6 +13,8 @@ from ceiling_scout.optimizer.runtime.notices import Notices
 Runnable = Callable[..., Any]
 Build = Callable[[GraphModule], Runnable]
 
+WEIGHTS_MOVE = "FSDP gathers the weights at new addresses, which no CUDA graph can follow"
+
 
 class Remedy:
     """One instance serves one model. The hooks are listed in the order they act."""
@@ -27,6 +29,7 @@ class Remedy:
     holds_memory: ClassVar[bool] = False  # between steps, so it must gain more than it raises the peak
     enters_checkpoints: ClassVar[bool] = False  # it adds no input or output to a graph, and draws only by torch's ops
     redraws: ClassVar[bool] = False  # draws other random numbers than eager, so a recomputation needs it too
+    unfit_for_fsdp: ClassVar[str | None] = None  # why a sharded model runs without it
     precision: ClassVar[str | None] = None  # the name in `allow` without which it is not used
     price: ClassVar[str] = "it lowers precision"  # why it must be allowed
     tolerance: ClassVar[float] = 0.0  # the relative error that allowing it accepts

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ceiling_scout.kernels.common.neighbours import rejoined
+from ceiling_scout.kernels.runtime.device import span_of
 from ceiling_scout.kernels.runtime.library import needs_grad
 
 
@@ -25,8 +26,7 @@ class KeptCasts:
             return None
         start = self._starts[max(0, bisect.bisect(self._starts, weight.data_ptr()) - 1)]
         copy, offset = self._copies[start], (weight.data_ptr() - start) // 4
-        last = offset + sum((size - 1) * stride for size, stride in zip(weight.shape, weight.stride(), strict=True))
-        if copy.dtype != dtype or offset < 0 or last >= copy.numel():
+        if copy.dtype != dtype or offset < 0 or offset + span_of(weight) > copy.numel():
             return None
         return copy.as_strided(weight.shape, weight.stride(), copy.storage_offset() + offset)
 

@@ -52,6 +52,17 @@ def as_rows(tensor: torch.Tensor) -> torch.Tensor:
     return rows if rows.stride(1) == 1 else rows.contiguous()
 
 
+def as_contiguous(tensor: torch.Tensor | None) -> torch.Tensor | None:
+    return None if tensor is None else tensor.contiguous()
+
+
+def span_of(tensor: torch.Tensor) -> int:
+    """In elements, from its first to its last."""
+    if tensor.is_contiguous():  # as an empty one is
+        return tensor.numel()
+    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
 def next_power_of_two(value: int) -> int:
     return 1 << (value - 1).bit_length()
 

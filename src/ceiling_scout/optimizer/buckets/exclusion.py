@@ -299,7 +299,7 @@ class Exclusion:
         ids, *weights = node.all_input_nodes
         with inserting_for(node):
             node.replace_input_with(ids, self._in_range(ids))
-        return tokenwise.is_lookup(node) and not any(any(self._filler.runs(each)) for each in weights)
+        return fx.is_lookup(node) and not any(any(self._filler.runs(each)) for each in weights)
 
     def _gather(self, node: Node) -> bool:
         given = fx.named_arguments(node, dict.fromkeys(("input", "dim", "index")))

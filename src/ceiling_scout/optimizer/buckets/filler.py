@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from ceiling_scout.compat.fx import mark_sourceless
 from ceiling_scout.compat.torch import tree_leaves
 from ceiling_scout.optimizer.fx import nodes as fx
 from ceiling_scout.optimizer.padding.flat_graph import size_inputs
@@ -33,11 +32,9 @@ class Filler:
         self._hidden: dict[tuple[Any, ...], Node] = {}
         if not all(str(length) in self._sizes for length in lengths):
             raise NotExtensible("a length is no input of the graph")
-        with self.graph.inserting_after(self.graph.find_nodes(op="placeholder")[-1]):
-            self._real = self._last_shared = self.graph.placeholder("real_lengths")
         with like.fake_mode:  # type: ignore[attr-defined]
-            self._real.meta["example_value"] = torch.empty(len(lengths), dtype=torch.int64, device=like.device)
-        mark_sourceless(self._real)
+            example = torch.empty(len(lengths), dtype=torch.int64, device=like.device)
+        self._real = self._last_shared = fx.add_input(self.graph, "real_lengths", example)
 
     def runs(self, node: Node) -> list[Run | None]:
         """For each dimension. One that a reshape has merged holds its run several times over."""

@@ -72,12 +72,16 @@ def is_ever_written(node: Node) -> bool:
     return isinstance(value, Tensor) and (value.is_inference() or version_of(value) > 0)
 
 
+def is_written(tensor: Node, after: Node | None = None) -> bool:
+    """Whether a call in the graph may write to its memory. `is_ever_written` must say so of any inference tensor."""
+    calls = (node for node in tensor.graph.nodes if after is None or node > after)
+    written = [fx.example(each) for node in calls for each in written_by(node)]
+    return isinstance(fx.example(tensor), Tensor) and fx.share_memory(written, fx.example(tensor))
+
+
 def can_keep_for_backward(kept: Node, place: Node) -> bool:
     """A kernel may save another tensor than the ops that it replaces did, so nothing later must write to that."""
-    if not (fx.example(place).requires_grad and is_ever_written(kept)):
-        return True
-    written = (each for node in place.graph.nodes if node > place for each in written_by(node))
-    return not fx.share_memory([fx.example(each) for each in written], fx.example(kept))
+    return not (fx.example(place).requires_grad and is_ever_written(kept) and is_written(kept, after=place))
 
 
 def _has_effects(node: Node) -> bool:

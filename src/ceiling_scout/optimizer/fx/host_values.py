@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from ceiling_scout.compat.fx import mark_sourceless
 from ceiling_scout.optimizer.fx import nodes as fx
 from ceiling_scout.optimizer.fx.effects import is_ever_written, written_by
 from ceiling_scout.optimizer.padding.subgraphs import Part, is_repeatable, with_ancestors
@@ -63,11 +62,7 @@ def take_out_host_values(flat: GraphModule) -> Callable[[Sequence[Any]], Sequenc
     part = Part(flat, copies, effects=updates)
     places, make = list(map(inputs.index, part.inputs)), functools.lru_cache(MAX_KEPT_SIZES)(part.run)
     for node in copies:
-        with graph.inserting_after(inputs[-1]):
-            inputs.append(graph.placeholder(f"from_host_{len(inputs)}"))
-        inputs[-1].meta["example_value"] = fx.example(node)
-        mark_sourceless(inputs[-1])
-        node.replace_all_uses_with(inputs[-1])
+        node.replace_all_uses_with(fx.add_input(graph, "from_host", fx.example(node)))
     tensors = set(filter(_is_on_the_host, on_host))
     is_still_read = any(not {*on_host, *copies}.issuperset(node.users) for node in tensors)
     for node in sorted(with_ancestors([*copies, *scalars, *updates]), reverse=True):

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
-from ceiling_scout.compat.fx import is_erased
+from ceiling_scout.compat.fx import is_erased, mark_sourceless
 from ceiling_scout.compat.torch import (
     FakeTensor,
     FakeTensorMode,
@@ -73,6 +73,15 @@ def is_idle_dropout(node: Node) -> bool:
     return given["training"] is False or given["p"] == 0
 
 
+def is_lookup(node: Node) -> bool:
+    """An embedding that leaves its weights alone, and whose gradient is dense and does not count the ids."""
+    if node.target is not F.embedding:
+        return False
+    names = "input", "weight", "padding_idx", "max_norm", "norm_type", "scale_grad_by_freq", "sparse"
+    given = named_arguments(node, dict.fromkeys(names))
+    return given["max_norm"] is None and not (given["scale_grad_by_freq"] or given["sparse"])
+
+
 def example(node: Node) -> Any:
     """The fake tensor, or other value, that Dynamo worked out for the node."""
     return node.meta.get("example_value")
@@ -118,6 +127,16 @@ def call(graph: Graph | GraphModule, target: Callable[..., Any] | str, *args: An
     node = graph.create_node("call_method" if isinstance(target, str) else "call_function", target, args, kwargs)
     node.meta["example_value"] = value
     put_in_module_of(node.next, node)
+    return node
+
+
+def add_input(graph: Graph, prefix: str, value: torch.Tensor) -> Node:
+    """A new last input, with `value` as its example."""
+    inputs = graph.find_nodes(op="placeholder")
+    with graph.inserting_after(inputs[-1]):
+        node = graph.placeholder(f"{prefix}_{len(inputs)}")
+    node.meta["example_value"] = value
+    mark_sourceless(node)
     return node
 
 

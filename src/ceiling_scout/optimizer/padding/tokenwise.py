@@ -229,7 +229,7 @@ def _source_dims(node: Node, name: str, axes: Axes, args: tuple[Any, ...]) -> Se
         dims = [dims[dim] for dim in (args[1] if isinstance(args[1], tuple | list) else args[1:])]
     elif name == "linear":
         dims[-1] = None
-    elif name == "embedding" and is_lookup(node):
+    elif name == "embedding" and fx.is_lookup(node):
         dims.append(None)
     elif name in ("layer_norm", "rms_norm") and len(args) > 1 and isinstance(args[1], tuple | list):
         dims[len(old) - len(args[1]) :] = [None] * len(args[1])
@@ -259,14 +259,6 @@ def _rows_of(node: Node, name: str) -> Sequence[Any]:
         rows: Sequence[Any] = node.args[::2]
         return rows if sizes_of(rows[0])[:-1] == sizes_of(rows[1])[:-1] else ()
     return ()
-
-
-def is_lookup(node: Node) -> bool:
-    """One that leaves its weights alone, and whose gradient does not count the padding."""
-    names = "input", "weight", "padding_idx", "max_norm", "norm_type", "scale_grad_by_freq", "sparse"
-    given = fx.named_arguments(node, dict.fromkeys(names))
-    is_functional = node.target is torch.nn.functional.embedding
-    return is_functional and not (given["max_norm"] or given["scale_grad_by_freq"] or given["sparse"])
 
 
 def _factors(left: Any, right: Any, axes: Axes, ndim: int) -> Iterator[tuple[Node, Axes | None]]:

@@ -44,6 +44,7 @@ def kept_cast(weight: Tensor, dtype: torch.dtype) -> Tensor:
 class CastOnce(KernelRemedy):
     name = "cast-once"
     holds_memory = True
+    unfit_for_fsdp = "it would keep whole copies of sharded weights"
 
     _num_frozen = 0
 
@@ -67,14 +68,14 @@ class CastOnce(KernelRemedy):
         of_trained = _Copies(examples[0].dtype, list(trained), joined=True)
         stored = [node.meta.get("stored") for node in inputs]
         for casts, copy in zip(frozen.values(), of_frozen.of(stored)[0], strict=True):
-            given = _add_input(inputs, casts[0], copy)
+            given = _add_copy(casts[0], copy)
             for node in casts:
                 node.replace_all_uses_with(given)
                 flat.graph.erase_node(node)
         # A trained weight stays the operand, so that the later remedies give it its gradient in float32. They find its
         # copy as they run. One copy is an input all the same: a CUDA graph then sees if they have moved.
         for casts, copy in zip(trained.values(), of_trained.of(stored)[0][:1], strict=False):
-            _add_input(inputs, casts[0], copy)
+            _add_copy(casts[0], copy)
         for node in (node for casts in trained.values() for node in casts):
             node.op, node.target = "call_function", kept_cast
         restored = with_checkpoints_restored(flat)
@@ -136,12 +137,11 @@ def _with_copies(run: Runnable, args: Sequence[Any], of_frozen: _Copies, of_trai
         KEPT_CASTS.reset(entered)
 
 
-def _add_input(inputs: list[Node], cast: Node, copy: Tensor) -> Node:
-    with cast.graph.inserting_after(inputs[-1]):
-        inputs.append(cast.graph.placeholder(f"cast_{len(inputs)}"))
+def _add_copy(cast: Node, copy: Tensor) -> Node:
     example = fx.example(cast)
-    inputs[-1].meta = {"example_value": example.detach() if example.requires_grad else example, "stored": copy}
-    return inputs[-1]
+    node = fx.add_input(cast.graph, "cast", example.detach() if example.requires_grad else example)
+    node.meta["stored"] = copy
+    return node
 
 
 def _casts(inputs: list[Node], written: Sequence[int], is_wanted: Callable[[Node], bool]) -> Casts:

@@ -13,6 +13,7 @@ from ceiling_scout.utils.user_code import describe_failure
 
 class FusedOptimizer(Remedy):
     name = "fused-optimizer"
+    unfit_for_fsdp = "it does not update sharded weights"
 
     _updates: FusedUpdates | None = None
 

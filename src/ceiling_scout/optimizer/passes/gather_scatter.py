@@ -15,7 +15,7 @@ from ceiling_scout.kernels.ops.gather_scatter.softmax import edge_softmax
 from ceiling_scout.kernels.ops.gather_scatter.sort import SortedEdges, sort_edges
 from ceiling_scout.kernels.runtime.device import can_launch
 from ceiling_scout.optimizer.fx import nodes as fx
-from ceiling_scout.optimizer.fx.effects import can_keep_for_backward
+from ceiling_scout.optimizer.fx.effects import can_keep_for_backward, is_written
 from ceiling_scout.optimizer.fx.ops import graph_op
 from ceiling_scout.optimizer.fx.repeated_indices import merge_repeated_indices
 from ceiling_scout.optimizer.fx.replace import inserting_for, substitute
@@ -33,7 +33,6 @@ from ceiling_scout.optimizer.patterns.message_calls import (
 from ceiling_scout.optimizer.patterns.message_passing import (
     EdgeSoftmax,
     identity_of,
-    is_written,
     match_edge_softmax,
 )
 

@@ -14,7 +14,7 @@ from ceiling_scout.optimizer.hf.dependent_launches import launch_as_dependents
 from ceiling_scout.optimizer.hf.early_reads import allow_early_reads
 from ceiling_scout.optimizer.hf.other_batches import compile_for_other_batches
 from ceiling_scout.optimizer.hf.prologue import fuse_prologue
-from ceiling_scout.optimizer.remedy import Remedy, Runnable, model_device
+from ceiling_scout.optimizer.remedy import WEIGHTS_MOVE, Remedy, Runnable, model_device
 from ceiling_scout.optimizer.runtime.cudagraph import DECODE_STEP, why_not_capturable
 from ceiling_scout.utils.errors import MissingSymbol
 
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 class StaticCache(Remedy):
     name = "static-cache"
     acts_from_outside = True
+    unfit_for_fsdp = WEIGHTS_MOVE
 
     decoder: "Decoder | None" = None
 

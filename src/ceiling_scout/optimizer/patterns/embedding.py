@@ -2,13 +2,10 @@
 
 from typing import NamedTuple
 
-import torch.nn.functional as F
 from torch.fx import Node
 
 from ceiling_scout.optimizer.fx import nodes as fx
 from ceiling_scout.optimizer.fx.effects import can_keep_for_backward, is_ever_written
-
-_PLAIN = {"max_norm": None, "norm_type": 2.0, "scale_grad_by_freq": False, "sparse": False}
 
 
 class Lookup(NamedTuple):
@@ -18,11 +15,11 @@ class Lookup(NamedTuple):
 
 
 def match_trained_lookup(node: Node) -> Lookup | None:
-    if node.target is not F.embedding or not fx.example(node).requires_grad:
+    if not fx.is_lookup(node) or not fx.example(node).requires_grad:
         return None
-    given = fx.named_arguments(node, dict.fromkeys(("input", "weight", "padding_idx")) | _PLAIN)
+    given = fx.named_arguments(node, dict.fromkeys(("input", "weight", "padding_idx")))
     ids, table, padding = given["input"], given["weight"], given["padding_idx"]
-    if any(given[name] != value for name, value in _PLAIN.items()) or not isinstance(padding, int | None):
+    if not isinstance(padding, int | None):
         return None
     is_plain = fx.is_float_tensor(table) and [type(size) for size in fx.shape(table)] == [int, int]
     if not is_plain or is_ever_written(table) or not can_keep_for_backward(ids, node):

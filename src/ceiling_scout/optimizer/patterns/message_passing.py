@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node
 
 from ceiling_scout.optimizer.fx import nodes as fx
-from ceiling_scout.optimizer.fx.effects import can_run_at_the_last, written_by
+from ceiling_scout.optimizer.fx.effects import can_run_at_the_last, is_written
 
 _SCATTER = ("input", "dim", "index", "src")
 _PARAMETERS = {
@@ -128,11 +128,6 @@ def reads_only_the_shape(user: Node, tensor: Node) -> bool:
 
 def _is_internal(node: Node, nodes: list[Node]) -> bool:
     return all(user in nodes or reads_only_the_shape(user, node) for user in node.users)
-
-
-def is_written(tensor: Node) -> bool:
-    written = [fx.example(each) for node in tensor.graph.nodes for each in written_by(node)]
-    return isinstance(fx.example(tensor), torch.Tensor) and fx.share_memory(written, fx.example(tensor))
 
 
 def _are_same(*indices: Node) -> bool:

@@ -17,9 +17,10 @@ from torch import Tensor
 
 from ceiling_scout.compat import torch as private
 from ceiling_scout.compat.autograd import WideFunction
+from ceiling_scout.kernels.runtime.device import span_of
 from ceiling_scout.optimizer.remedy import Runnable
 from ceiling_scout.optimizer.runtime.fallback import SHORTCUT, CannotServe
-from ceiling_scout.optimizer.runtime.lent_gradients import GraphGradients, Lender, span_of
+from ceiling_scout.optimizer.runtime.lent_gradients import GraphGradients, Lender
 from ceiling_scout.optimizer.runtime.recompute import modes_restored_on_error
 from ceiling_scout.utils.runtime import gc_disabled
 

@@ -19,6 +19,7 @@ from torch.optim import SGD, Adagrad, Adam, Optimizer
 from ceiling_scout.compat.modules import INIT_GROUP
 from ceiling_scout.compat.torch import foreach_add_, fused_adagrad, fused_sgd
 from ceiling_scout.kernels.ops.adam.op import Row, adam_update, is_supported
+from ceiling_scout.kernels.runtime.device import span_of
 from ceiling_scout.optimizer.runtime.adam_step import AdamStep, Group, is_being_recorded
 from ceiling_scout.optimizer.runtime.clipping import Clipping, step_with_clip
 from ceiling_scout.optimizer.runtime.method_override import MethodOverride
@@ -112,7 +113,8 @@ class FusedUpdates(MethodOverride):
 
 def _fusible(cls: type[Optimizer], group: Group, entries: list[Row]) -> list[int]:
     """Entries that share memory, as a weight listed twice does, are updated one after the other: by torch."""
-    spans = [(index, *_span(t)) for index, entry in enumerate(entries) for t in entry if _is_plain(t)]
+    plain = ((index, t) for index, entry in enumerate(entries) for t in entry if _is_plain(t))
+    spans = [(index, t.data_ptr(), span_of(t) * t.element_size()) for index, t in plain]
     owners, starts, sizes = np.array(spans, np.int64).reshape(-1, 3).T
     shared = set(owners[_overlapping(starts, sizes)].tolist())
     return [index for index, entry in enumerate(entries) if index not in shared and _kernel_takes(cls, group, entry)]
@@ -158,13 +160,6 @@ def _is_plain(tensor: object) -> bool:
     return (
         type(tensor) in (Tensor, torch.nn.Parameter) and isinstance(tensor, Tensor) and tensor.layout == torch.strided
     )
-
-
-def _span(tensor: Tensor) -> tuple[int, int]:
-    if tensor.is_contiguous():
-        return tensor.data_ptr(), tensor.nbytes
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.data_ptr(), (last + 1) * tensor.element_size()
 
 
 def _are_alike(row: Row) -> bool:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ceiling_scout.compat import torch as private
+from ceiling_scout.kernels.runtime.device import span_of
 from ceiling_scout.optimizer.runtime.recompute import copies_of
 
 ALIGNMENT = 16  # bytes; optimizers' kernels load that many at once
@@ -117,9 +118,3 @@ def _overlapping(tensors: Sequence[Tensor | None]) -> set[int]:
         found |= {last, place} if start < last_end else set()
         last_end, last = max((last_end, last), (end, place))
     return found
-
-
-def span_of(tensor: Tensor) -> int:
-    """In elements, from its first to its last."""
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    return 1 + sum((size - 1) * stride for size, stride in steps) if tensor.numel() else 0

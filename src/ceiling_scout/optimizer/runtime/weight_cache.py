@@ -17,7 +17,6 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from ceiling_scout.compat import torch as private
-from ceiling_scout.compat.fx import mark_sourceless
 from ceiling_scout.compat.torch import unset_fake_temporarily
 from ceiling_scout.kernels.ops.checksum.op import Checksums
 from ceiling_scout.kernels.runtime.device import is_capturing
@@ -135,15 +134,13 @@ def derive(make: Make, *weights: Node) -> list[Node]:
     if tensors:
         derivation = _Derivation(make, [inputs.index(weight) for weight in weights], copies)
         inputs[0].meta.setdefault("derivations", []).append(derivation)
+    mode, added = fx.example(weights[0]).fake_mode, []
     for tensor in tensors:
-        with graph.inserting_after(inputs[-1]):
-            inputs.append(node := graph.placeholder(f"derived_{len(inputs)}"))
-        node.meta["example_value"] = fx.example(weights[0]).fake_mode.from_tensor(tensor, static_shapes=True)
-        mark_sourceless(node)
+        added.append(node := fx.add_input(graph, "derived", mode.from_tensor(tensor, static_shapes=True)))
         tracing = private.TracingContext.try_get()
         if tracing and tracing.fake_mode:  # else it would make their sizes symbolic
             node.meta["compilers_example"] = tracing.fake_mode.from_tensor(tensor, static_shapes=True)
-    return inputs[len(inputs) - len(tensors) :]
+    return added
 
 
 def is_written_in_graph(weight: Node) -> bool:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ceiling_scout.catalog import CAUSAL_CONV
 from ceiling_scout.kernels.common.pdl import pdl_options, supports_pdl
-from ceiling_scout.kernels.runtime.device import can_launch
+from ceiling_scout.kernels.runtime.device import as_contiguous, can_launch
 from ceiling_scout.kernels.runtime.launcher import launch_kernel
 from ceiling_scout.kernels.runtime.library import define_op, direct, needs_grad, refuse_second_derivative
 
@@ -52,10 +52,6 @@ def _allocate(x: Tensor, *others: Any) -> Tensor:
     return x.new_empty_strided(x.shape, (length * channels, 1, channels))  # no view, so that it can be written to
 
 
-def _dense(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else tensor.contiguous()
-
-
 def _num_blocks(x: Tensor, tile: dict[str, int]) -> int:
     return x.shape[0] * -(-x.shape[2] // tile["BLOCK_L"])
 
@@ -63,7 +59,7 @@ def _num_blocks(x: Tensor, tile: dict[str, int]) -> int:
 def _run(kernel: Any, tile: dict[str, int], x: Tensor, weight: Tensor, *tensors: Tensor | None, silu: bool) -> None:
     (channels, taps), length = weight.shape, x.shape[2]
     launch_kernel(
-        kernel, (_num_blocks(x, tile) * -(-channels // tile["BLOCK_C"]), 1), (x, _dense(weight), *tensors),
+        kernel, (_num_blocks(x, tile) * -(-channels // tile["BLOCK_C"]), 1), (x, as_contiguous(weight), *tensors),
         *x.stride(), length, channels, taps, silu, tile["BLOCK_L"], tile["BLOCK_C"],
     )  # fmt: skip
 
@@ -72,7 +68,7 @@ def _launch_forward(x: Tensor, weight: Tensor, bias: Tensor | None, silu: bool) 
     from ceiling_scout.kernels.ops.causal_conv.kernel import causal_conv_forward
 
     y = _allocate(x)
-    _run(causal_conv_forward, _FORWARD_TILE, x, weight, _dense(bias), y, silu=silu)
+    _run(causal_conv_forward, _FORWARD_TILE, x, weight, as_contiguous(bias), y, silu=silu)
     return y
 
 
@@ -81,7 +77,7 @@ def _launch_step(x: Tensor, weight: Tensor, bias: Tensor | None, state: Tensor, 
 
     y, (channels, taps) = _allocate(x), weight.shape
     causal_conv_step[(x.shape[0] * -(-channels // _STEP_CHANNELS),)](
-        x, _dense(weight), _dense(bias), state, y, *x.stride()[:2], *state.stride(),
+        x, as_contiguous(weight), as_contiguous(bias), state, y, *x.stride()[:2], *state.stride(),
         channels, taps, state.shape[2], silu, _STEP_CHANNELS, **pdl_options(supports_pdl(x.device)),
     )  # fmt: skip
     torch.autograd.graph.increment_version(state)
@@ -98,9 +94,8 @@ def _launch_backward(grad: Tensor, x: Tensor, weight: Tensor, bias: Tensor | Non
 
     grad_x, sums = _allocate_backward(grad, x, weight)
     partials = sums.new_empty(_num_blocks(x, _BACKWARD_TILE), *sums.shape)
-    _run(
-        causal_conv_backward, _BACKWARD_TILE, x, weight, _dense(bias), grad.mT.contiguous(), grad_x, partials, silu=silu
-    )
+    tensors = as_contiguous(bias), grad.mT.contiguous(), grad_x, partials
+    _run(causal_conv_backward, _BACKWARD_TILE, x, weight, *tensors, silu=silu)
     return grad_x, torch.sum(partials, 0, out=sums)
 
 

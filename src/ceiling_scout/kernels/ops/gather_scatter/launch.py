@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ceiling_scout.kernels.ops.gather_scatter.sort import SortedEdges, refuse_past_32_bits, sort_stably
 from ceiling_scout.kernels.runtime.autotune import Autotuner
-from ceiling_scout.kernels.runtime.device import as_rows, next_power_of_two
+from ceiling_scout.kernels.runtime.device import as_contiguous, as_rows, next_power_of_two
 from ceiling_scout.kernels.runtime.launcher import kernels_in, launch_kernel
 from ceiling_scout.kernels.runtime.prepared import Launch
 
@@ -47,14 +47,14 @@ def reduce_rows(
     count, (table_rows, width), heads = key.shape[0], table.shape, _heads(weight)
     columns, layout = _columns(table, width // heads), (table.stride(0), width, heads, mode)
     refuse_past_32_bits(count, rows, table_rows)
-    own = _dense(own)
+    own = as_contiguous(own)
     if edges is None:
         if scanned := scan(mode, table, count, rows, heads, dtype, is_sorted):
-            return scanned(table, index.contiguous(), key.contiguous(), _dense(weight), own, amax)
+            return scanned(table, index.contiguous(), key.contiguous(), as_contiguous(weight), own, amax)
         edges = sort_stably(key, index, rows, is_sorted)
         if weight is not None and edges.order is not None:  # once, and not for each slice of the columns
             weight, edges = weight[edges.order], edges._replace(order=None)
-    inputs = (table, edges.index, None if weight is None else edges.order, _dense(weight), own, amax)
+    inputs = (table, edges.index, None if weight is None else edges.order, as_contiguous(weight), own, amax)
 
     chunks, narrow = -(-count // kernel.CHUNK.value), min(columns, 64)
     result, partials = (
@@ -111,10 +111,6 @@ def _heads(weight: Tensor | None) -> int:
 def _columns(table: Tensor, head_dim: int) -> int:
     """As many as one warp reads at once."""
     return min(next_power_of_two(head_dim), 512 // table.element_size())
-
-
-def _dense(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else tensor.contiguous()
 
 
 def _budget(maxnreg: int) -> dict[str, int]:

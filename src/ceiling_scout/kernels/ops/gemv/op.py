@@ -16,7 +16,7 @@ from ceiling_scout.kernels.ops.gemv.launch import Layers, Norm
 from ceiling_scout.kernels.ops.norm.op import reference as norm_reference
 from ceiling_scout.kernels.ops.weight_only.op import int4_linear
 from ceiling_scout.kernels.quant.layout import FP8_BLOCKS, QuantizedWeight
-from ceiling_scout.kernels.runtime.device import can_launch, is_tma_aligned
+from ceiling_scout.kernels.runtime.device import as_contiguous, can_launch, is_tma_aligned
 from ceiling_scout.kernels.runtime.library import define_op, needs_grad
 
 MAX_ROWS = catalog.GEMV.max_rows
@@ -85,10 +85,10 @@ def _launch(
     is_settled: bool = False, format: str = "", quantized: Sequence[Tensor] = (), max_quantized_rows: int | None = None,
 ) -> list[Tensor]:  # fmt: skip
     rows = x.reshape(-1, x.shape[-1]).contiguous()
-    norm = Norm(norm_kind, _dense(norm_weight), _dense(norm_bias), eps)
+    norm = Norm(norm_kind, as_contiguous(norm_weight), as_contiguous(norm_bias), eps)
     if max_quantized_rows is not None and len(rows) > max_quantized_rows:
         weights, format, quantized = [weight.to(x.dtype) for weight in weights], "", ()
-    layers = Layers(weights, list(map(_dense, biases)), activation, gated, _dense(residual), quantized)
+    layers = Layers(weights, list(map(as_contiguous, biases)), activation, gated, as_contiguous(residual), quantized)
     is_skinny = 1 < len(rows) <= MAX_ROWS and x.element_size() == 2 and all(map(is_tma_aligned, weights))
     if not is_skinny and len(rows) > MAX_GEMV_ROWS:
         return _separately(launch.normalized(rows, norm).view(x.shape), layers, format)
@@ -113,10 +113,6 @@ def _separately(x: Tensor, layers: Layers, format: str) -> list[Tensor]:
             outputs = [F.linear(x, weight, bias) for weight, bias in zip(layers.weights, layers.biases, strict=True)]
         results = _epilogue(outputs, layers.activation, layers.gated, layers.residual, gated_act)
     return [y.clone(memory_format=torch.contiguous_format) if format and len(results) > 1 else y for y in results]
-
-
-def _dense(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else tensor.contiguous()
 
 
 _ARGUMENTS = (

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from ceiling_scout.kernels.common.column_sums import add_up
-from ceiling_scout.kernels.ops.norm.op import BackwardConfig, dense, forward_into, row_stride
+from ceiling_scout.kernels.ops.norm.op import BackwardConfig, forward_into, row_stride
 from ceiling_scout.kernels.runtime.autotune import Autotuner
-from ceiling_scout.kernels.runtime.device import as_rows, next_power_of_two, num_sms
+from ceiling_scout.kernels.runtime.device import as_contiguous, as_rows, next_power_of_two, num_sms
 from ceiling_scout.kernels.runtime.library import define_op, refuse_second_derivative
 
 MAX_WIDTH = 4096  # past it, a third accumulator would spill
@@ -81,10 +81,10 @@ def _launch_backward(
         programs = min(-(-rows // config.block_m), max_programs)
         partials = [stats.new_empty((programs, width)) if is_wanted else None for is_wanted in wanted]
         norm_backward[(programs,)](
-            grad_y, grad_sum, total, dense(weight), None, stats, of_rows[0], *partials[:2],
+            grad_y, grad_sum, total, as_contiguous(weight), None, stats, of_rows[0], *partials[:2],
             grad_y.stride(0), row_stride(grad_sum), total.stride(0), rows, width, block, config.block_m, rms, "",
-            config.num_stages, dense(grad_copy), dense(kept), of_rows[1] if len(of_rows) > 1 else None, partials[2],
-            gain, num_warps=config.num_warps,
+            config.num_stages, as_contiguous(grad_copy), as_contiguous(kept), of_rows[1] if len(of_rows) > 1 else None,
+            partials[2], gain, num_warps=config.num_warps,
         )  # fmt: skip
         add_up([each for each in partials if each is not None], of_columns, max_programs)
 

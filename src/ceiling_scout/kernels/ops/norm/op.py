@@ -11,6 +11,7 @@ from ceiling_scout import catalog
 from ceiling_scout.kernels.common.activations import ACTIVATIONS, Activation, check_activation
 from ceiling_scout.kernels.runtime.autotune import Autotuner
 from ceiling_scout.kernels.runtime.device import (
+    as_contiguous,
     as_rows,
     can_launch,
     is_tma_aligned,
@@ -182,8 +183,9 @@ def forward_into(
 
     def run(config: Config) -> None:
         norm_forward[(-(-rows // config.block_m),)](
-            x, residual, dense(weight), dense(bias), *targets, x.stride(0), row_stride(residual), rows, eps, width,
-            next_power_of_two(width), config.block_m, rms, activation, copy, num_warps=config.num_warps,
+            x, residual, as_contiguous(weight), as_contiguous(bias), *targets, x.stride(0), row_stride(residual),
+            rows, eps, width, next_power_of_two(width), config.block_m, rms, activation, copy,
+            num_warps=config.num_warps,
         )  # fmt: skip
 
     _FORWARD.run(x.device, _forward_key(x, residual), run)
@@ -203,7 +205,7 @@ def _launch_backward(
 ) -> list[Tensor]:  # fmt: skip
     shape, width = x.shape, x.shape[-1]
     grad_y, grad_sum, x = as_rows(grad_y), None if grad_sum is None else as_rows(grad_sum), as_rows(x)
-    weight, bias = dense(weight), dense(bias)
+    weight, bias = as_contiguous(weight), as_contiguous(bias)
     launch = partial(_backward, grad_y, grad_sum, x, weight, bias, stats, rms, activation, for_weight, for_bias, shape)
     is_widest = next_power_of_two(width) == MAX_WIDTH and width % 64 == 0
     if not (is_widest and all(map(_in_whole_vectors, (grad_y, x, weight, bias)))):
@@ -326,10 +328,6 @@ def _check(x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tens
 
 def _sum_dtype(x: Tensor, residual: Tensor | None) -> torch.dtype:
     return x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
-
-
-def dense(vector: Tensor | None) -> Tensor | None:
-    return None if vector is None else vector.contiguous()
 
 
 def row_stride(rows: Tensor | None) -> int:
