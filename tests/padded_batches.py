@@ -41,6 +41,8 @@ class Dispatched:
         return self._build(graph, self.remedies)
 
     def _build(self, graph, remedies):
+        if graph.meta.get("is_head"):
+            return graph.forward
         if remedies:
             later = lambda each: self._build(each, remedies[1:])  # noqa: E731
             return remedies[0].dispatch(graph, later) or later(graph)

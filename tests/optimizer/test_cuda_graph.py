@@ -7,6 +7,7 @@ import torch
 from imitated_graphs import imitate_graphs
 from small_models import DEVICE, remedied, small_net
 
+from ceiling_scout.kernels.runtime import small
 from ceiling_scout.record.live.recorder import record_steps
 
 
@@ -222,3 +223,41 @@ def test_gradients_outlive_the_plan_and_give_its_pool_back():
     assert lenders_of(forward)[0].loan.is_held()
     undo()
     assert grad is model[1].weight.grad and grad.data_ptr() != address and torch.equal(grad, values)
+
+
+def test_a_gradient_is_laid_out_as_its_weight_within_the_graph():
+    class Turned(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net, self.weight = small_net()[0], torch.nn.Parameter(torch.randn(8, 32, device=DEVICE))
+
+        def forward(self, x):
+            return self.net(x)[:, :8] * self.weight.T[: len(x)]
+
+    model, x = Turned(), torch.randn(32, 32, device=DEVICE)
+    eager, (forward, _) = copy.deepcopy(model), remedied(model, ["cuda-graph"])
+    for each in (model, eager) * 4:
+        each.zero_grad()
+        each(x).sin().sum().backward()
+    torch.testing.assert_close(model.weight.grad, eager.weight.grad)
+    (replay,) = forward.remedies[0]._runners[0].replays.values()
+    assert model.weight.grad.data_ptr() in [grad.data_ptr() for grad in replay.grads._lendable]
+
+
+@pytest.mark.parametrize(("classes", "runs_as_traced"), [(2, True), (2**14, False)])
+def test_a_small_loss_after_a_graph_break_runs_as_it_was_traced(classes, runs_as_traced, monkeypatch):
+    class Broken(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net, self.head = small_net()[0], torch.nn.Linear(32, classes, device=DEVICE)
+
+        def forward(self, x, labels):
+            logits = self.head(self.net(x))
+            torch._dynamo.graph_break()
+            return torch.nn.functional.cross_entropy(logits.float(), labels)
+
+    monkeypatch.setattr(small, "EAGER_BELOW", 2**20)
+    model, x = Broken(), small_net()[1]
+    remedied(model, ["cuda-graph"])
+    loss = model(x, torch.zeros(len(x), dtype=torch.int64, device=DEVICE))
+    assert ("NllLoss" in loss.grad_fn.name()) == runs_as_traced

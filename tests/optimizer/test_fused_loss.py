@@ -190,7 +190,7 @@ def gradients(model):
 )
 def test_logits_read_after_later_updates_are_those_of_their_own_call(build, more, monkeypatch):
     without_code_generation(monkeypatch)
-    monkeypatch.setattr("ceiling_scout.optimizer.passes.cuda_graph.MIN_OPS", 1)
+    monkeypatch.setattr("ceiling_scout.optimizer.fx.size.MIN_OPS", 1)
     model = build()
     eager = copy.deepcopy(model)
     forward, _ = remedied(model, REMEDIES + more)

@@ -237,6 +237,20 @@ def test_fused_adam_is_listed_once_and_leaves_torch_nothing(monkeypatch):
     assert len(listings) == 1 and [each["step"] for each in optimizer.state.values()] == [3] * 4
 
 
+def test_a_channels_last_gradient_of_a_pointwise_filter_is_fused(monkeypatch):
+    model = nn.Conv2d(4, 8, 1, bias=False).to(DEVICE)
+    eager = copy.deepcopy(model)
+    optimizers = [optim.AdamW(each.parameters(), 0.1, fused=True) for each in (eager, model)]
+    install(model, fused(model, optimizers[1]))
+    grad = torch.randn(8, 1, 1, 4, device=DEVICE).permute(0, 3, 1, 2)
+    for each, optimizer in zip((eager, model), optimizers, strict=True):
+        each.weight.grad = grad.clone() if each is model else grad.flatten().view(8, 4, 1, 1)
+        optimizer.step()
+        monkeypatch.setattr(torch, "_fused_adamw_", None)
+    assert model.weight.grad.stride() != model.weight.stride()
+    torch.testing.assert_close(model.weight, eager.weight)
+
+
 @pytest.mark.filterwarnings("ignore:DTensor random operators")
 def test_sharded_weights_are_left_to_torch():
     from torch.distributed.tensor import DTensor, Shard, init_device_mesh

@@ -193,7 +193,7 @@ def gpt2(dtype):
     ids=["llama", "gpt2"],
 )
 def test_training_on_a_gpu(build, names, more, any_size_is_padded, monkeypatch):
-    monkeypatch.setattr("ceiling_scout.optimizer.passes.cuda_graph.MIN_OPS", 1)
+    monkeypatch.setattr("ceiling_scout.optimizer.fx.size.MIN_OPS", 1)
     model = build(dtype=torch.bfloat16).train()
     optimizer = torch.optim.AdamW(model.parameters())
     step = training_step(model, optimizer, tokens(4, 128))

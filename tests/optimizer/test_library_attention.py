@@ -194,6 +194,7 @@ def test_a_transformers_model_with_eager_attention():
         ("GPTNeo", {"attention_types": [[["global", "local"], 1]], "window_size": 4}),
         ("CodeGen", {"n_head": 4, "rotary_dim": 8}),
         ("MPNet", {}),
+        ("DebertaV2", {}),
         ("DebertaV2", {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "position_buckets": 8}),
     ],
 )
@@ -209,7 +210,8 @@ def test_models_that_only_write_attention_out(family, options):
         seed, embedding = torch.randn_like(found) * mask[..., None], model.get_input_embeddings().weight
         grads = [torch.autograd.grad(result, embedding, seed) for result in (found, expected)]
         torch.testing.assert_close(*grads, atol=1e-3, rtol=1e-3)
-    assert "2 places" in forward.remedies[0].summary()
+    # Scores for relative positions are made from the queries, and a library kernel would have to store them.
+    assert ("2 places" in (forward.remedies[0].summary() or "")) != ("relative_attention" in options)
 
 
 @pytest.mark.parametrize(("changes", "masks"), [(False, 1), (True, 2)])

@@ -19,6 +19,7 @@ from ceiling_scout.optimizer.install import RemediedForward, plan_of
 from ceiling_scout.optimizer.passes.no_cudnn_attention import NoCudnnAttention
 from ceiling_scout.optimizer.search import strategy
 from ceiling_scout.optimizer.search.prospect import prospect_of
+from ceiling_scout.optimizer.search.stream import stream_of
 from ceiling_scout.optimizer.verify import checker
 from ceiling_scout.optimizer.verify.checker import AccuracyChecker, DifferentResults
 from ceiling_scout.optimizer.verify.snapshot import preserved
@@ -40,6 +41,11 @@ def test_a_stream_is_timed_whole_and_the_first_step_after_it_traces_nothing():
     traces = len(plan_of(model).tracer.graphs)
     step(next(batches))
     assert len(plan_of(model).tracer.graphs) == traces
+
+
+def test_the_largest_batch_is_run_first_and_the_users_first_is_checked():
+    stream = stream_of(len, [torch.empty(rows) for rows in (5, 2, 6, 4)])
+    assert [[step() for step in steps] for steps in (stream.steps, stream.to_check)] == [[6, 5, 2, 4], [5, 2]]
 
 
 def test_a_remedy_that_is_wrong_on_another_shape_is_not_kept(monkeypatch):

@@ -9,11 +9,13 @@ import torch
 import transformers as T
 from hypothesis import given
 from hypothesis import strategies as st
+from imitated_graphs import imitate_graphs
 from kernel_checks import assert_close_as_eager
 from padded_batches import Dispatched, texts
 from small_models import DEVICE, VOCABULARY, decoder, randomized, remedied
 
 from ceiling_scout.optimizer.fx.dataflow import is_random
+from ceiling_scout.optimizer.padding.mask_ops import simplify
 from ceiling_scout.optimizer.padding.packing import Buckets, Packing
 from ceiling_scout.optimizer.padding.tokenwise import Axes
 
@@ -246,3 +248,42 @@ def test_the_jobs_with_the_other_remedies(name, more):
         assert_close_as_eager(*(flat(each, batch | labels(batch)) for each in (model, eager, exact)))
     found = {remedy.name for remedy in forward.remedies if remedy.summary()}
     assert found >= {"unpad", "fused-norm", *more, *["gated-act", "rotary", "fused-loss"] * name.endswith("sft")}
+
+
+@on_cpu
+@pytest.mark.filterwarnings("error:Ceiling Scout")
+def test_a_pooler_and_its_loss_are_one_cuda_graph_for_each_batch_size(monkeypatch):
+    imitate_graphs(monkeypatch)
+    model = encoder("Bert", "ForSequenceClassification", num_hidden_layers=1).train()
+    model.classifier = torch.nn.Sequential(*(randomized(torch.nn.Linear(32, n), torch.float64) for n in (32, 32, 2)))
+    eager, (forward, _) = copy.deepcopy(model), remedied(model, ["unpad", "cuda-graph"])
+    for lengths in [[7, 3, 5], [4, 9, 2], [11, 6, 6], [3, 8, 2], [5, 2], [9, 4], [3, 7], [6, 12, 5]]:
+        batch = texts(lengths)
+        for each in (model, eager):
+            each(**batch | per_row(batch)).loss.backward()  # and so the gradients add up
+        torch.testing.assert_close(*([weight.grad for weight in each.parameters()] for each in (model, eager)))
+    assert len(forward.remedies[1]._runners[1].replays) == 2
+
+
+@pytest.mark.parametrize(
+    ("gather", "is_view"),
+    [
+        (lambda x, rows, keys: x[rows[:, None, None, None], (keys + 0)[None, None, None, :]], True),
+        (lambda x, rows, keys: x[rows.view(-1, 1), keys], True),
+        (lambda x, rows, keys: x[rows[None], keys[:, None]], False),
+        (lambda x, rows, keys: x[rows, rows], False),
+        (lambda x, rows, keys: x[rows[:, None], keys + 1], False),
+    ],
+)
+def test_a_mask_that_is_gathered_in_order_is_read_where_it_lies(gather, is_view):
+    def backend(graph, _):
+        simplify(graph.graph)
+        graph.recompile()
+        return graph
+
+    def read(x, like):
+        return gather(x, torch.arange(like.shape[0]), torch.arange(like.shape[1]))
+
+    x, like = torch.rand(4, 9) > 0.5, torch.empty(3, 7)
+    found = torch.compile(read, backend=backend, dynamic=True)(x, like)
+    assert torch.equal(found, read(x, like)) and (found.data_ptr() == x.data_ptr()) == is_view

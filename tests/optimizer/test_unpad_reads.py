@@ -69,6 +69,12 @@ def shifted_loss(x, mask, ids):
 
 HEADS = {
     "last-token": (lambda x, mask, ids: x[torch.arange(len(x)), mask.sum(1) - 1], True),
+    "counted-from-the-end": (lambda x, mask, ids: x[torch.arange(len(x)), mask.sum(1) - 1 - x.shape[1], :], True),
+    "two-of-each-row": (lambda x, mask, ids: x[:, torch.tensor([2, 0])], True),
+    "one-token": (lambda x, mask, ids: x[1, 2], True),
+    "first-token-and-mean": (lambda x, mask, ids: x[:, 0].tanh() * (x * mask[..., None]).sum(1).cos(), True),
+    "written-through-a-view": (lambda x, mask, ids: ((y := x * 2)[:, 0].mul_(3), y[:, 0] + y[:, 1])[1], False),
+    "scaled-by-the-length": (lambda x, mask, ids: x[:, 0].sin() * x.shape[1], True),
     "gathered": (lambda x, mask, ids: x.gather(1, (mask.sum(1) - 1)[:, None, None].expand(-1, 1, WIDTH)), True),
     "maximum": (lambda x, mask, ids: x.masked_fill(mask[..., None].expand_as(x) == 0, -torch.inf).amax(1), True),
     "where": (lambda x, mask, ids: torch.where(mask[..., None].bool(), x, 0.5).sum(1), True),

@@ -87,6 +87,7 @@ PRIVATE = {
     "foreach_copy_": "torch._foreach_copy_",
     "foreach_zero_": "torch._foreach_zero_",
     "foreach_mul_": "torch._foreach_mul_",
+    "flatten_dense_tensors": "torch._C._nn.flatten_dense_tensors",
     "foreach_mul": "torch._foreach_mul",
     # Tensors and memory
     "make_wrapper_subclass": "torch:Tensor._make_wrapper_subclass",
@@ -145,7 +146,9 @@ CUDA_ONLY = {  # a build for the CPU has none of these
 
 
 # What the modules that serve several remedies read as they run.
-FOR_CUDA_GRAPHS = ("clear_cublas_workspaces", "storage_from_pointer", "storage_address", "storage_use_count")
+FOR_CUDA_GRAPHS = (
+    "clear_cublas_workspaces", "foreach_copy_", "storage_from_pointer", "storage_address", "storage_use_count",
+)  # fmt: skip
 FOR_CACHED_WEIGHTS = ("TracingContext",)
 
 storage_id: Callable[[torch.UntypedStorage], int] = operator.attrgetter("_cdata")

@@ -18,6 +18,7 @@ from ceiling_scout.optimizer.fx.canonical import canonicalize
 from ceiling_scout.optimizer.fx.checkpoints import own_bodies, with_real_checkpoints
 from ceiling_scout.optimizer.fx.dataflow import Dataflow, rebinds_data, writes_in_checkpoints
 from ceiling_scout.optimizer.fx.nodes import copy_of, let_go_of_weights
+from ceiling_scout.optimizer.fx.size import is_trifling
 from ceiling_scout.optimizer.fx.views import return_shared_bases
 from ceiling_scout.optimizer.hf.layerdrop import take_out_unread_draws
 from ceiling_scout.optimizer.hooks import has_user_hooks
@@ -69,6 +70,8 @@ class Rewriter:
 
     def _fastest(self, traced: GraphModule, args: Sequence[Any]) -> Runnable:
         plain = with_real_checkpoints(traced).forward
+        if is_trifling(traced):
+            return plain
         try:
             if writes_in_checkpoints(traced):
                 reason = "a checkpointed layer updates a buffer, which eager does again in the backward pass"
@@ -118,6 +121,8 @@ def _built_at_first_call(build: Callable[[Sequence[Any]], Runnable]) -> Runnable
 
 def _build(graph: GraphModule, remedies: Sequence[Remedy], rewriter: Rewriter) -> Runnable:
     remedies = [remedy for remedy in remedies if remedy in rewriter.remedies]  # a search may have dropped some since
+    if graph.meta.get("is_head"):
+        remedies = [remedy for remedy in remedies if remedy.only_launches]
     with _BUILD_LOCK:
         for index, remedy in enumerate(remedies):
             later = functools.partial(_build, remedies=remedies[index + 1 :], rewriter=rewriter)

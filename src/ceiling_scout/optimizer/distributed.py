@@ -14,12 +14,8 @@ from ceiling_scout.compat.autograd import GRADIENT_HOOKS, add_unnoted_prehook
 from ceiling_scout.compat.dynamo import UserCompile
 from ceiling_scout.compat.torch import tree_leaves
 from ceiling_scout.optimizer.install import RemediedForward
-from ceiling_scout.optimizer.remedy import WEIGHTS_MOVE, Build, Remedy
+from ceiling_scout.optimizer.remedy import Build, Remedy
 from ceiling_scout.utils.errors import ScoutError
-
-
-def why_unfit_for_fsdp(remedy: type[Remedy]) -> str | None:
-    return WEIGHTS_MOVE if remedy.name == "cuda-graph" else remedy.unfit_for_fsdp
 
 
 def within_ddp(model: Module) -> Module:
@@ -88,9 +84,9 @@ class _ShardingWatch(Remedy):
         self._installation.enter_context(self.model.register_forward_hook(_move_fsdp_hooks))
         for remedy in (each for each in self._remedies if each.unfit_for_fsdp):
             vars(remedy)["dispatch"] = lambda *_: None
-        for remedy in (each for each in self._remedies if each.name == "cuda-graph"):
+        for remedy in (each for each in self._remedies if each.unfit_for_fsdp and each.only_launches):
             vars(remedy)["build"] = lambda run, *_: run  # a replayed backward pass would read freed weights
-            remedy.notices.say(f"The model runs without {remedy.name}: {WEIGHTS_MOVE}.")
+            remedy.notices.say(f"The model runs without {remedy.name}: {remedy.unfit_for_fsdp}.")
 
 
 def _move_fsdp_hooks(_model: Module, _inputs: Any, output: Any) -> None:

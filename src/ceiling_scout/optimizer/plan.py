@@ -169,7 +169,7 @@ def follow_plan(
         if name not in known_remedies():
             hint = did_you_mean(name, known_remedies()) or " Upgrade Ceiling Scout, or run optimize again."
             raise ScoutError(f"The plan names an unknown remedy, {name!r}.{hint}")
-        unfit = distributed.why_unfit_for_fsdp(known_remedies()[name]) if is_sharded else None
+        unfit = known_remedies()[name].unfit_for_fsdp if is_sharded else None
         if reason := unfit or make_remedies([name], model, optimizer)[0].unsupported_reason():
             cautions.append(f"Leaving out {name}: {reason}.")
         else:

@@ -25,6 +25,7 @@ class Remedy:
     compiles: ClassVar[bool] = False  # generates its own code for whatever the others leave; slow, so tried last
     for_uneven_batches: ClassVar[bool] = False  # it gains nothing where shapes recur
     acts_from_outside: ClassVar[bool] = False  # what its `build` adds is idle unless it is installed
+    only_launches: ClassVar[bool] = False  # it changes no kernel, so it serves a graph too small for the others
     saves_memory: ClassVar[bool] = False  # so it stays unless the step is faster without it
     holds_memory: ClassVar[bool] = False  # between steps, so it must gain more than it raises the peak
     enters_checkpoints: ClassVar[bool] = False  # it adds no input or output to a graph, and draws only by torch's ops

@@ -63,6 +63,12 @@ def span_of(tensor: torch.Tensor) -> int:
     return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
 
 
+def lie_alike(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """The stride of a dimension of one does not count: a channels-last gradient of a 1x1 filter has its own."""
+    steps = zip(one.shape, one.stride(), other.stride(), strict=False)
+    return one.shape == other.shape and all(size == 1 or ours == theirs for size, ours, theirs in steps)
+
+
 def next_power_of_two(value: int) -> int:
     return 1 << (value - 1).bit_length()
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from ceiling_scout.optimizer.fx import nodes as fx
-from ceiling_scout.optimizer.fx.effects import is_ever_written
+from ceiling_scout.optimizer.fx.effects import is_ever_written, is_written
 from ceiling_scout.optimizer.fx.values import number_in
 from ceiling_scout.optimizer.padding.partition import Partition, Unpackable
 from ceiling_scout.optimizer.padding.reads import Gathered, Indexed, Read, Unless
@@ -32,6 +32,7 @@ class Exits:
     fills: dict[Node, float] = field(default_factory=dict)  # of the padding of those that the epilogue reads
     returned: list[Returned] = field(default_factory=list)
     reads: list[Read] = field(default_factory=list)
+    picks: dict[Node, Indexed] = field(default_factory=dict)  # that take whole tokens, and so need no padded tensor
 
 
 def find_exits(cut: Partition) -> Exits:
@@ -61,7 +62,10 @@ def _add_use(exits: Exits, user: Node, node: Node, axes: Axes, cut: Partition) -
         exits.returned += [Returned(place, node, axes, index) for place, each in enumerate(results) if each is result]
     elif read := read or _counted_under_a_mask(user, node, axes, cut):
         exits.reads.append(read)
-        exits.fills[node] = 0
+        if isinstance(read, Indexed) and _takes_whole_tokens(user, node, axes):
+            exits.picks[user] = read
+        else:
+            exits.fills[node] = 0
     else:
         raise Unpackable(f"{fx.called(user) or user.name} reads the padding")
 
@@ -125,6 +129,14 @@ def _positions_read(user: Node, node: Node, axes: Axes, cut: Partition) -> Read 
         return None
     parts = [part for part in index if part is not None]
     return Indexed(slice(None) if axes.batch is None else parts[axes.batch], parts[axes.length])
+
+
+def _takes_whole_tokens(user: Node, node: Node, axes: Axes) -> bool:
+    """A first or last token. In eager mode it may be a view, so neither must be written to."""
+    index = index_by_dim(user.args[1], len(fx.shape(node))) or []
+    is_plain = all(part is not None for part in index) and all(part == slice(None) for part in index[2:])
+    is_steady = not (is_written(user) or is_written(node))
+    return axes == Axes(0, 1) and is_plain and not isinstance(index[1], slice) and is_steady
 
 
 def _is_returned_slice(user: Node, read: Read | None) -> bool:

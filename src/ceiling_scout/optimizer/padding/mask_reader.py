@@ -11,6 +11,7 @@ from torch.fx import GraphModule, Node
 
 from ceiling_scout.kernels.runtime.device import is_capturing
 from ceiling_scout.optimizer.fx import nodes as fx
+from ceiling_scout.optimizer.padding.mask_ops import simplify
 from ceiling_scout.optimizer.padding.masks import CAUSAL, FULL, Band, Factor, Mask
 from ceiling_scout.optimizer.padding.subgraphs import Part, Size
 from ceiling_scout.optimizer.runtime.fingerprints import use_the_wait
@@ -42,7 +43,7 @@ class MaskReader:
     def __init__(self, graph: GraphModule, masks: Iterable[Mask]) -> None:
         self.masks = list(dict.fromkeys(masks))
         self._operands = list(dict.fromkeys(node for mask in self.masks for node in mask.operands))
-        self._part = Part(graph, self._operands)
+        self._part = Part(graph, self._operands, edit=simplify)
         self._lengths = [
             [Size.find(graph.graph, size) for size in (mask.query_length, mask.key_length)] for mask in self.masks
         ]
@@ -78,13 +79,14 @@ class MaskReader:
 
 
 def _fetch(tensors: Sequence[Tensor]) -> Iterator[np.ndarray]:
-    copies = [tensor.to("cpu", non_blocking=tensor.is_cuda) for tensor in tensors]
+    distinct = {id(tensor): tensor for tensor in tensors}
+    copies = {key: tensor.to("cpu", non_blocking=tensor.is_cuda) for key, tensor in distinct.items()}
     devices = {tensor.device for tensor in tensors if tensor.is_cuda}
     copied = [torch.cuda.current_stream(device).record_event() for device in devices]
     use_the_wait()
     for event in copied:
         event.synchronize()
-    return (copy.numpy() for copy in copies)
+    return (copies[id(tensor)].numpy() for tensor in tensors)
 
 
 def _summarize(mask: Mask, operands: dict[Node, Tensor], queries: int, keys: int) -> list[Tensor]:

@@ -14,6 +14,7 @@ from ceiling_scout.kernels.ops.varlen_attention.op import is_supported
 from ceiling_scout.optimizer.fx import nodes as fx
 from ceiling_scout.optimizer.fx.layout import memory_order
 from ceiling_scout.optimizer.padding.core import core_graph
+from ceiling_scout.optimizer.padding.epilogue import Epilogue
 from ceiling_scout.optimizer.padding.exits import Returned, find_exits
 from ceiling_scout.optimizer.padding.flat_graph import flattened
 from ceiling_scout.optimizer.padding.hazards import add_to_losses_out_of_place, check_effects
@@ -43,6 +44,7 @@ class Batch(NamedTuple):
     positions: np.ndarray  # of the real tokens in the flattened batch
     offsets: np.ndarray  # of the sequences among those
     bands: Bands
+    picked: dict[Node, np.ndarray]  # for each pick, its places among the real tokens
 
     @property
     def padding(self) -> float:
@@ -82,7 +84,7 @@ class PackedGraph:
         self._orders = {node: memory_order(fx.example(node), range(len(fx.shape(node)))) for node in exits.outputs}
         self.is_symbolic = not all(isinstance(size, int) for size in cut.grid)
         self.returns_padding = bool(exits.returned) and not zero_padding
-        self.returns_only_padded = not exits.fills
+        self.returns_only_padded = not (exits.fills or exits.picks)
         self.embeds = any(fx.op_name(node) == "embedding" for node in flat.graph.nodes)
         self._cut_out_parts()
 
@@ -93,8 +95,9 @@ class PackedGraph:
         check_effects(cut, ahead)
         lazy = {each.place for each in exits.returned}
         results = [None if at in lazy else each for at, each in enumerate(cast(Any, flat.graph.output_node().args[0]))]
-        self._epilogue = Part(flat, results, {*exits.fills, *ahead}, set(cut.effects) - set(cut.core))
-        needed = dict.fromkeys([*first, *(node for node in self._epilogue.inputs if node in ahead)])
+        given = {*exits.fills, *exits.picks, *ahead}
+        self.epilogue = Epilogue(flat, results, given, set(cut.effects) - set(cut.core), cut.grid.batch)
+        needed = dict.fromkeys([*first, *(node for node in self.epilogue.inputs if node in ahead)])
         self._from_prologue = [node for node in needed if node.op != "placeholder"]
         self._prologue = Part(flat, self._from_prologue)
         writes = set(cut.effects) & set(cut.core) if lazy else ()
@@ -118,7 +121,11 @@ class PackedGraph:
             return reading, None
         positions = np.flatnonzero(kept)
         offsets = _offsets(positions, shape, seen[0].starts, bands)
-        return reading, None if offsets is None else Batch(values, shape, positions, offsets, bands)
+        picked = {}
+        for node, read in self._exits.picks.items():
+            index = read.on_host(fetched[self._exits.reads.index(read)], values)
+            picked[node] = np.asarray(positions.searchsorted(np.arange(kept.size).reshape(shape)[index]))
+        return reading, None if offsets is None else Batch(values, shape, positions, offsets, bands, picked)
 
     def pack(self, batch: Batch) -> tuple[Packing, list[Tensor]]:
         """Returns the core's arguments too."""
@@ -140,7 +147,9 @@ class PackedGraph:
         for node, fill in self._exits.fills.items():
             axes = self._cut.core[node].axes
             values[node] = packing.unpack(packed[node], axes, fill, self._orders[node]) if axes else packed[node]
-        outputs = list(self._epilogue(values))
+        for node, places in batch.picked.items():
+            values[node] = packing.pick(packed[node.all_input_nodes[0]], places)
+        outputs = self.epilogue(values)
         if PADDING_IS_UNREAD.get() and not batch.is_padded_on_the_right:
             return self._with_zero_padding(outputs, packed, packing)
         returned = [self._returned(each, packed[each.source], packing) for each in self._exits.returned]

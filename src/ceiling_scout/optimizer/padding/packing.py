@@ -85,6 +85,12 @@ class Packing:
         result = _from_grid(whole.unflatten(0, self.shape), axes)
         return result.permute(*order).contiguous().permute(*map(order.index, range(len(order))))
 
+    def pick(self, packed: Tensor, places: np.ndarray) -> Tensor:
+        """The tokens at these places of [1, tokens, ...], in the shape of `places`."""
+        index = torch.from_numpy(places.reshape(-1)).to(packed.device, non_blocking=True)
+        picked = packed.squeeze(0).index_select(0, index)
+        return picked if places.ndim == 1 else picked.view(*places.shape, *packed.shape[2:])
+
     def unpack_into(self, target: Tensor, packed: Tensor, axes: Axes) -> None:
         """The padding stays as it is."""
         self.as_grid(target, axes)[self._rows_and_columns] = self._real_rows(packed, axes)

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import compress, count
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from ceiling_scout.compat.torch import version_of
+from ceiling_scout.compat.torch import version_of, versions_of
 from ceiling_scout.kernels.ops.checksum.op import Checksums
 from ceiling_scout.optimizer.runtime.fingerprints import checksums_taken, plain_tensors
 
@@ -40,16 +41,16 @@ class PaddedCall:
         self._grad_enabled = torch.is_grad_enabled()
         self._autocast = torch.get_autocast_dtype(device.type), torch.is_autocast_enabled(device.type)
         self.args = [
-            arg.clone() if isinstance(arg, Tensor) and not is_weight else arg
+            arg if is_weight or not isinstance(arg, Tensor) else arg.clone()
             for arg, is_weight in zip(args, are_weights, strict=True)
         ]
+        places, weights = list(compress(count(), are_weights)), list(compress(args, are_weights))
         # Detached, a weight keeps its memory through `.to()`, and still counts the writes to it.
-        self._weights = {at: (args[at].detach(), version_of(args[at])) for at, is_so in enumerate(are_weights) if is_so}
-        # No counter sees a write through `.data`.
-        self._checksums = checksums_taken([args[at] for at in self._weights]) or (
-            self._current_checksums(),
-            slice(None),
+        self._weights = dict(
+            zip(places, zip(map(Tensor.detach, weights), versions_of(weights), strict=True), strict=True)
         )
+        # No counter sees a write through `.data`.
+        self._checksums = checksums_taken(weights) or (self._current_checksums(), slice(None))
         self._random_state: Tensor | None = None
         self._results: Sequence[Tensor] | None = None
         with _LOCK:

@@ -52,10 +52,13 @@ class Indexed:
         return [values[node] for node in self.nodes if isinstance(values[node], Tensor)]
 
     def spares_padding(self, kept: np.ndarray, fetched: list[np.ndarray], values: dict[Node, Any]) -> bool:
+        return _all_kept(kept, self.on_host(fetched, values))
+
+    def on_host(self, fetched: list[np.ndarray], values: dict[Node, Any]) -> Any:
         tensors = [node for node in self.nodes if isinstance(values[node], Tensor)]
         on_host: dict[Node, Any] = {node: values[node] for node in self.nodes}
         on_host.update(zip(tensors, fetched, strict=True))
-        return _all_kept(kept, map_arg((self.rows, self.columns), on_host.__getitem__))
+        return map_arg((self.rows, self.columns), on_host.__getitem__)
 
 
 @dataclass(frozen=True)

@@ -56,9 +56,9 @@ def in_order_with_modes(graph: Graph, nodes: Collection[Node], grad_enabled: boo
             switch = node
         elif node.target is exit_autocast and ordered and ordered[-1] is node.args[0]:
             ordered.pop()
-        elif node.target is exit_autocast:
+        elif node.target in (enter_autocast, exit_autocast):
             ordered.append(node)
-        elif node in nodes or node.target is enter_autocast:
+        elif node in nodes:
             if switch and switch.args[0] != grad_enabled:
                 ordered.append(switch)
                 grad_enabled = not grad_enabled
@@ -70,18 +70,23 @@ class Part:
     """Computes `outputs`, and runs `effects`, from the graph's inputs and the values of the `given` nodes."""
 
     def __init__(
-        self, root: GraphModule, outputs: Sequence[Any], given: Collection[Node] = (), effects: Iterable[Node] = ()
-    ) -> None:
+        self, root: GraphModule, outputs: Sequence[Any], given: Collection[Node] = (), effects: Iterable[Node] = (),
+        edit: Callable[[Graph], None] = lambda _: None,
+    ) -> None:  # fmt: skip
         needed = with_ancestors([*(each for each in outputs if isinstance(each, Node)), *effects], given)
         self.nodes = {node for node in needed if node.op != "placeholder"}
         read = {each for node in self.nodes for each in node.all_input_nodes}
         self.inputs = sorted((read | {each for each in outputs if isinstance(each, Node)}) - self.nodes)
         graph = Graph()
         copies = {node: graph.placeholder(node.name) for node in self.inputs}
+        for node, placeholder in copies.items():
+            placeholder.meta["example_value"] = fx.example(node)
         for node in in_order_with_modes(root.graph, self.nodes, torch.is_grad_enabled()):
             copies[node] = graph.node_copy(node, copies.__getitem__)
         graph.output(tuple(copies[each] if isinstance(each, Node) else each for each in outputs))
-        self.run: Callable[..., tuple[Any, ...]] = GraphModule(root, graph).forward
+        edit(graph)
+        self.module = GraphModule(root, graph)
+        self.run: Callable[..., tuple[Any, ...]] = self.module.forward
 
     def __call__(self, values: dict[Node, Any]) -> tuple[Any, ...]:
         return self.run(*map(values.__getitem__, self.inputs))

@@ -1,7 +1,6 @@
 """A long prompt's keys and values stay packed until they are copied into the static cache, so they are padded once."""
 
 import functools
-from typing import cast
 
 from torch import Tensor
 
@@ -16,7 +15,7 @@ class ZeroPadded(LazyLogits):
 
 def zero_padded(packing: Packing, packed: Tensor, axes: Axes) -> Tensor:
     unpack = functools.partial(packing.unpack, packed, axes, 0, range(packed.ndim))
-    lazy = cast(ZeroPadded, ZeroPadded(unpack, packing.padded_shape(packed, axes), packed.dtype, packed.device))
+    lazy = ZeroPadded(unpack, packing.padded_shape(packed, axes), packed.dtype, packed.device)
     lazy._source = packing, packed, axes
     return lazy
 

@@ -19,7 +19,8 @@ from ceiling_scout.optimizer.fx.checkpoints import checkpoints_in
 from ceiling_scout.optimizer.fx.dataflow import is_random, written_inputs
 from ceiling_scout.optimizer.fx.host_values import made_on_the_host
 from ceiling_scout.optimizer.fx.nodes import example, is_our_op, is_registered_op, stored_tensor
-from ceiling_scout.optimizer.remedy import Remedy, Runnable, model_device
+from ceiling_scout.optimizer.fx.size import has_few_ops
+from ceiling_scout.optimizer.remedy import WEIGHTS_MOVE, Remedy, Runnable, model_device
 from ceiling_scout.optimizer.runtime.cudagraph import (
     DECODE_STEP,
     GRAPH_LOCK,
@@ -41,7 +42,6 @@ from ceiling_scout.optimizer.runtime.notices import Notices
 from ceiling_scout.utils.runtime import CUDA_GRAPHS
 from ceiling_scout.utils.user_code import describe_failure
 
-MIN_OPS = 16  # with fewer, copying inputs in and outputs out costs more than the launches did
 MAX_SHAPES = 8  # of a graph whose sizes are not rounded up to buckets
 MAX_BUCKETS = 96
 MAX_MOVES = 16  # of the weights, each of which ends all graphs
@@ -51,7 +51,8 @@ class CudaGraph(Remedy):
     """With the option `buckets_only`, shapes that vary freely are not captured: they would seldom come again."""
 
     name = "cuda-graph"
-    holds_memory = True
+    holds_memory = only_launches = True
+    unfit_for_fsdp = WEIGHTS_MOVE
 
     def __init__(self, model: torch.nn.Module) -> None:
         super().__init__(model)
@@ -71,9 +72,10 @@ class CudaGraph(Remedy):
             if self.before_a_compiler or not _can_keep_draws(body):
                 return run  # it would rewind the random state, which a capture forbids
             body.meta["keeps_draws"] = True
-        if self.options.get("buckets_only") and not is_bucketed and _has_symbolic_sizes(graph):
+        is_head = graph.meta.get("is_head")  # only its batch size varies, and little is lost if it runs uncaptured
+        if self.options.get("buckets_only") and not (is_bucketed or is_head) and _has_symbolic_sizes(graph):
             return run
-        self._runners.append(GraphRunner(run, fixed, is_bucketed, self.notices))
+        self._runners.append(GraphRunner(run, fixed, is_bucketed, Notices(is_quiet=True) if is_head else self.notices))
         return self._runners[-1].__call__
 
     def summary(self) -> str | None:
@@ -93,9 +95,8 @@ def _can_capture(graph: GraphModule, fixed: list[bool], device: torch.device) ->
         node for node in made_on_the_host(graph) if not getattr(example(node), "ndim", 0) and node not in returned
     }
     tensors = tensors_in([example(node) for node in nodes if node not in scalars])  # those go into kernels' arguments
-    checkpoints = checkpoints_in(graph)
     return (
-        (len(tensors_in([example(node) for node in nodes if node.op != "placeholder"])) >= MIN_OPS or bool(checkpoints))
+        not has_few_ops(graph)
         and all(tensor.device == device for tensor in tensors)
         and all(fixed[index] for index in written_inputs(graph))  # a write to any other would hit our copy
         and not any("c10d" in str(node.target) for node in nodes)

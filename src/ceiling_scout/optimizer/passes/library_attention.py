@@ -39,7 +39,8 @@ class LibraryAttention(Remedy):
     def rewrite(self, graph: GraphModule) -> None:
         masks: _Masks = []
         for node in list(graph.graph.nodes):
-            if site := None if is_erased(node) else match_attention(node):
+            site = None if is_erased(node) else match_attention(node)
+            if site and not _has_bias_from_its_queries(site):
                 _replace(graph, site, masks)
                 self.num_matches += 1
 
@@ -76,6 +77,18 @@ def _replace(graph: GraphModule, site: AttentionSite, masks: _Masks) -> None:
     fx.remove(site.nodes)
     for source in read:
         remove_if_unused(source)
+
+
+def _has_bias_from_its_queries(site: AttentionSite) -> bool:
+    """As for relative positions. That is as large as the scores, and a compiler could fuse it into the softmax."""
+    queries = fx.before_autocast(site.scores.left)
+    reached = {queries}
+    for node in (each for each in queries.graph.nodes if queries < each < site.nodes[-1]):
+        if fx.is_float_tensor(node) and node not in site.nodes and not reached.isdisjoint(node.all_input_nodes):
+            reached.add(node)
+    return any(
+        fx.shape(each)[-2:] == fx.shape(site.nodes[0])[-2:] for each in reached.intersection(_masking_tensors(site))
+    )
 
 
 def _masking_tensors(site: AttentionSite) -> list[Node]:

@@ -154,6 +154,7 @@ class _Runner:
                 return None
             graph.meta["bucketed"] = True
             self.cores[bands] = self._build(graph)
+            self._packed.epilogue.build(self._build)
         return self.cores[bands]
 
     def _unpacked(self) -> Runnable:

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ceiling_scout.compat import torch as private
 from ceiling_scout.compat.autograd import WideFunction
-from ceiling_scout.kernels.runtime.device import span_of
+from ceiling_scout.kernels.runtime.device import lie_alike, span_of
 from ceiling_scout.optimizer.remedy import Runnable
 from ceiling_scout.optimizer.runtime.fallback import SHORTCUT, CannotServe
 from ceiling_scout.optimizer.runtime.lent_gradients import GraphGradients, Lender
@@ -27,6 +27,7 @@ from ceiling_scout.utils.runtime import gc_disabled
 WARMUP_CALLS = 2  # before the first capture: they load kernels and tune, which a capture forbids
 HEADROOM = 1.3  # of a pool's input buffers, so that not every longer batch starts a new pool
 MIN_SHARED_BYTES = 2**16  # a smaller input has a buffer for each graph
+MAX_GROUPED_BYTES = 2**20  # a larger input is copied faster alone
 # Set while `generate` takes a step over a static cache. That step captures its graph itself, and needs it in one piece.
 DECODE_STEP: ContextVar[Any] = ContextVar("decode_step", default=None)
 
@@ -109,6 +110,13 @@ class Replay:
             for index, arg in enumerate(args)
             if isinstance(arg, Tensor) and not fixed[index]
         }
+        self._small: dict[torch.dtype, dict[int, Tensor]] = {}  # each group is filled in one launch
+        self._others: dict[int, Tensor] = {}
+        for index, buffer in self._buffers.items():
+            if buffer.is_inference() or 0 in buffer.stride() or buffer.nbytes > MAX_GROUPED_BYTES:
+                self._others[index] = buffer
+            elif buffer.numel():
+                self._small.setdefault(buffer.dtype, {})[index] = buffer
 
     def is_stale(self, args: Sequence[Any]) -> bool:
         return self._addresses_of(args) != self._addresses
@@ -123,7 +131,9 @@ class Replay:
             return tuple(_copy_of(output) if isinstance(output, Tensor) else output for output in self.outputs)
 
     def _copy_in(self, args: Sequence[Any]) -> None:
-        for index, buffer in self._buffers.items():
+        for group in self._small.values():
+            private.foreach_copy_(list(group.values()), [args[index] for index in group])
+        for index, buffer in self._others.items():
             with torch.inference_mode() if buffer.is_inference() else nullcontext():
                 _unbroadcast(buffer).copy_(_unbroadcast(args[index]))
 
@@ -171,6 +181,7 @@ class TrainingReplay(Replay):
         ):
             leaves = [inputs[index] for index in self.trained]
             grads = torch.autograd.grad([outputs[index] for index in seeded], leaves, self.seeds, allow_unused=True)
+            grads = tuple(map(_laid_out_as, grads, leaves))
         self.differentiable = [isinstance(output, Tensor) and output.requires_grad for output in outputs]
         self.outputs = list(map(_unowned, outputs))
         self.grads = GraphGradients(
@@ -289,6 +300,14 @@ def as_in_a_capture(value: Any) -> Any:
 
 def _on_memory(storage: torch.UntypedStorage, like: Tensor, offset: Any) -> Tensor:
     return torch.empty(0, dtype=like.dtype, device=like.device).set_(storage, offset, like.shape, like.stride())
+
+
+def _laid_out_as(grad: Any, leaf: Tensor) -> Any:
+    """Else autograd would copy it after each replay, with a launch for each weight."""
+    is_weight = type(leaf) is torch.nn.Parameter and span_of(leaf) == leaf.numel()
+    if not is_weight or type(grad) is not Tensor or grad.layout != torch.strided or lie_alike(grad, leaf):
+        return grad
+    return _with_same_strides(leaf).copy_(grad)
 
 
 def _dense(tensor: Tensor) -> Tensor:

@@ -7,6 +7,8 @@ answered by recomputing the graph as it was traced.
 """
 
 import functools
+import itertools
+import operator
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
@@ -36,11 +38,13 @@ from ceiling_scout.optimizer.remedy import Runnable
 from ceiling_scout.optimizer.runtime.fingerprints import Fingerprints, by_the_end
 from ceiling_scout.optimizer.runtime.lazy_logits import LazyLogits
 from ceiling_scout.optimizer.runtime.notices import Notices
-from ceiling_scout.optimizer.runtime.recompute import Modes, copies_of, gradients_up_to, stand_in_for
+from ceiling_scout.optimizer.runtime.recompute import Modes, OldValues, gradients_up_to, stand_in_for
 from ceiling_scout.utils.runtime import ancestors
 from ceiling_scout.utils.user_code import describe_failure
 
 RECOMPUTING: ContextVar[bool] = ContextVar("recomputing", default=False)
+_GRAD_FN = operator.attrgetter("grad_fn")
+_OVERWRITTEN = torch.empty(0, device="cpu")  # stands for an input whose old value is kept elsewhere
 
 
 class CannotServe(RuntimeError):
@@ -120,23 +124,25 @@ class _Call:
     def __init__(self, graph: Fallback, args: Sequence[Any]) -> None:
         self.graph, self.args, self.on_leaves = graph, list(args), list(args)
         flow = graph.flow
-        for index in flow.trained:
-            # A plain weight serves as it is: asking for its gradient adds nothing to `.grad`.
-            if args[index].grad_fn is not None or has_gradient_hooks(args[index]):
-                self.on_leaves[index] = args[index].detach().requires_grad_()
-        for index, before in zip(flow.written, copies_of([args[index] for index in flow.written]), strict=True):
-            self.args[index] = before
+        self._leaves = list(map(args.__getitem__, flow.trained))
+        # A plain weight serves as it is: asking for its gradient adds nothing to `.grad`.
+        if any(map(_GRAD_FN, self._leaves)) or any(map(has_gradient_hooks, self._leaves)):
+            for place, (index, each) in enumerate(zip(flow.trained, self._leaves, strict=True)):
+                if each.grad_fn is not None or has_gradient_hooks(each):
+                    self.on_leaves[index] = self._leaves[place] = each.detach().requires_grad_()
+        self._overwritten = OldValues({index: args[index] for index in flow.written}) if flow.written else None
+        for index in flow.written:
+            self.args[index] = _OVERWRITTEN
         self.trained, self._versions = flow.trained, self._versions_now()
         self.device = args[flow.trained[-1]].device
         self._modes = Modes(self.device, is_random=flow.is_random)
         self._spent: set[int] = set()  # inputs that the fast backward pass has been to
         self._fingerprints: list[tuple[Sequence[int], Tensor]] = []
-        self._leaves = [self.on_leaves[index] for index in flow.trained]
         anchor = torch.empty(0, dtype=torch.float32, device=self.device, requires_grad=True)
-        self.shortcut = Shortcut({id(leaf): place for place, leaf in enumerate(self._leaves)}, anchor)
+        self.shortcut = Shortcut(dict(zip(map(id, self._leaves), itertools.count())), anchor)
 
     def _versions_now(self) -> list[int]:
-        return versions_of([self.args[index] for index in self.graph.flow.tensors])
+        return versions_of(list(map(self.args.__getitem__, self.graph.flow.tensors)))
 
     def take_fingerprints(self) -> None:
         if not is_capturing():  # where nothing could be compared
@@ -200,6 +206,8 @@ class _Call:
                 "has been modified by an inplace operation since. Modify it afterwards, or call plan.undo() first."
             )
         args = list(self.args)
+        for index, before in self._overwritten.read().items() if self._overwritten else ():
+            args[index] = before
         with torch.enable_grad():  # new nodes: the engine stops at them, and fires none of the user's hooks
             for index in self.trained:
                 args[index] = args[index].view_as(args[index])
@@ -318,7 +326,7 @@ def _view(base: Tensor, like: Tensor) -> Tensor | None:
 
 
 @noting_node_hooks
-class _Output(torch.autograd.Function):
+class _Output(WideFunction):
     @staticmethod
     def forward(
         ctx: Any, passes: dict[int, _Pass], call: _Call, place: int, result: list[Tensor],

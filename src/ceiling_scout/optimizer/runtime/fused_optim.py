@@ -19,7 +19,7 @@ from torch.optim import SGD, Adagrad, Adam, Optimizer
 from ceiling_scout.compat.modules import INIT_GROUP
 from ceiling_scout.compat.torch import foreach_add_, fused_adagrad, fused_sgd
 from ceiling_scout.kernels.ops.adam.op import Row, adam_update, is_supported
-from ceiling_scout.kernels.runtime.device import span_of
+from ceiling_scout.kernels.runtime.device import lie_alike, span_of
 from ceiling_scout.optimizer.runtime.adam_step import AdamStep, Group, is_being_recorded
 from ceiling_scout.optimizer.runtime.clipping import Clipping, step_with_clip
 from ceiling_scout.optimizer.runtime.method_override import MethodOverride
@@ -167,10 +167,11 @@ def _are_alike(row: Row) -> bool:
     if not all(map(_is_plain, row)):
         return False
     weight = row[0]
-    layout = weight.dtype, weight.device, weight.shape, weight.stride()
     return (
         weight.dtype.is_floating_point
         and (weight.is_cuda or weight.is_cpu)
         and (weight.is_contiguous() or torch.empty_like(weight, device="meta").stride() == weight.stride())  # no gaps
-        and all((tensor.dtype, tensor.device, tensor.shape, tensor.stride()) == layout for tensor in row[1:])
+        and all(
+            (each.dtype, each.device) == (weight.dtype, weight.device) and lie_alike(each, weight) for each in row[1:]
+        )
     )

@@ -4,9 +4,9 @@ import warnings
 
 
 class Notices:
-    def __init__(self) -> None:
+    def __init__(self, *, is_quiet: bool = False) -> None:
         self.reasons: list[str] = []
-        self.is_quiet = False  # in a search, whose plan lists them as notes
+        self.is_quiet = is_quiet  # in a search, whose plan lists them as notes
 
     def step_aside(self, what: str, reason: str) -> None:
         self.say(f"{what} without the plan's speed-up, since {reason}.")

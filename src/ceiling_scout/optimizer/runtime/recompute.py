@@ -1,7 +1,7 @@
 """Run a call of a traced graph again the plain way, in the modes and with the random numbers that it first had."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 from torch.nn.attention import sdpa_kernel
 
+from ceiling_scout.compat import torch as private
+from ceiling_scout.compat.autograd import WideFunction
 from ceiling_scout.compat.torch import enabled_sdpa_backends, foreach_mul
 
 
@@ -80,6 +82,34 @@ def copies_of(tensors: Sequence[Tensor]) -> list[Tensor]:
     return copies
 
 
+class OldValues:
+    """Of tensors that are about to be written to, such as BatchNorm's statistics. They are seldom needed again."""
+
+    def __init__(self, tensors: Mapping[int, Tensor]) -> None:
+        self._alone: dict[int, Tensor] = {}
+        self._kinds: dict[tuple[torch.dtype, torch.device], dict[int, Tensor]] = {}
+        with torch.no_grad():
+            for key, tensor in tensors.items():
+                if type(tensor) is Tensor and tensor.layout == torch.strided and tensor.is_contiguous():
+                    self._kinds.setdefault((tensor.dtype, tensor.device), {})[key] = tensor
+                else:
+                    self._alone[key] = tensor.clone()
+            self._shapes = {key: each.shape for kind in self._kinds.values() for key, each in kind.items()}
+            self._joined = [_joined(list(kind.values())) for kind in self._kinds.values()]
+
+    def read(self) -> dict[int, Tensor]:
+        found = dict(self._alone)
+        for keys, joined in zip(self._kinds.values(), self._joined, strict=True):
+            parts = joined.split([self._shapes[key].numel() for key in keys])
+            found |= {key: part.view(self._shapes[key]) for key, part in zip(keys, parts, strict=True)}
+        return found
+
+
+def _joined(tensors: list[Tensor]) -> Tensor:
+    """One copy, in one launch."""
+    return private.flatten_dense_tensors(tensors) if len(tensors) > 1 else tensors[0].flatten().clone()
+
+
 def gradients_up_to(
     cuts: Sequence[Tensor], outputs: Sequence[Tensor], seeds: Sequence[Tensor], inputs: Sequence[Tensor]
 ) -> list[Tensor | None]:
@@ -102,7 +132,7 @@ def stand_in_for(tensor: Tensor) -> Tensor:
     return _StandIn.apply(tensor)
 
 
-class _StandIn(torch.autograd.Function):
+class _StandIn(WideFunction):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor) -> Tensor:
         ctx.set_materialize_grads(False)

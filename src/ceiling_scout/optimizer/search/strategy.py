@@ -246,7 +246,8 @@ class Search:
         self._cost_s[True] = min(prospect.compile_s, self.budget_s / 3)  # a guess must not rule it out
         fits = self._now_s() + prospect.compile_s + self._reserve_s + self._spare_s() <= self.deadline_s
         is_captured = "cuda-graph" in self._active()  # else fusing also spares the host, by more than can be told
-        if fits or not is_captured or prospect.repays(self.trials.step_us(self._best), PAYBACK_S):
+        traced = self.trials.on(self.trials.stream.steps[:1])  # the prospect is for its sizes
+        if fits or not is_captured or prospect.repays(traced.step_us(self._best), PAYBACK_S):
             return None
         return f"it would take about {prospect.compile_s:.0f} s to compile, and little is left for it to fuse"
 

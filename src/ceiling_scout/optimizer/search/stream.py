@@ -18,8 +18,8 @@ MAX_BATCHES = 6
 
 @dataclass
 class Stream:
-    steps: list[Step]
-    to_check: list[Step]  # the first, and the one least like it in size
+    steps: list[Step]  # the largest first
+    to_check: list[Step]  # the user's first, and the one least like it in size
     is_uneven: bool  # most batches have shapes of their own
     short_steps: list[Step] | None = None  # if the steps generate text: the same, cut to a few tokens
     spares_cudnn: bool = False  # in timing eager: its attention takes a second to plan for each new shape
@@ -40,7 +40,10 @@ def stream_of(step: Callable[..., Any], batches: Iterable[Any] | None) -> Stream
     sizes = [sum(map(math.prod, each)) for each in shapes]
     others = [index for index, each in enumerate(shapes) if each != shapes[0]]
     unlike = [max(others, key=lambda index: abs(sizes[index] - sizes[0]))] if others else []
-    return Stream(steps, [steps[index] for index in (0, *unlike)], is_uneven=len(set(shapes)) > max(1, len(taken) / 2))
+    to_check = [steps[index] for index in (0, *unlike)]
+    # Code is tuned for the sizes that it sees first, and smaller CUDA graphs then fit into the first one's memory.
+    steps.insert(0, steps.pop(sizes.index(max(sizes))))
+    return Stream(steps, to_check, is_uneven=len(set(shapes)) > max(1, len(taken) / 2))
 
 
 def _on_a_copy(step: Callable[[Any], Any], batch: Any) -> Any:
