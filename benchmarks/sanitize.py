@@ -161,14 +161,20 @@ def main():
     toolkits = [f"{home}/bin" for home in (os.environ.get("CUDA_HOME"), "/usr/local/cuda") if home]
     if not (sanitizer := shutil.which("compute-sanitizer", path=os.pathsep.join([*os.get_exec_path(), *toolkits]))):
         parser.error("this needs compute-sanitizer, on PATH or in CUDA_HOME")
-    from harness import save  # the workers need none of what it imports
+    from harness import now, save, saved_rows  # the workers need none of what it imports
 
     sys.stdout.reconfigure(line_buffering=True)
     groups, rows = [group for group in GROUPS if group in ("control", *(options.groups or GROUPS))], []
     with ThreadPoolExecutor(len(groups)) as pool:
         for done in as_completed([pool.submit(check, group, sanitizer, options.timeout) for group in groups]):
-            rows = sorted([*rows, done.result()], key=lambda row: groups.index(row["case"]))
-            save("sanitizer", rows, " ".join(["python benchmarks/sanitize.py", *options.groups]), flags=FLAGS)
+            rows.append(done.result() | {"measured": now()})
+            kept = {row["case"]: row for row in (*saved_rows("sanitizer"), *rows)}
+            save(
+                "sanitizer",
+                [kept[name] for name in GROUPS if name in kept],
+                "python benchmarks/sanitize.py",
+                flags=FLAGS,
+            )
     for row in rows:
         print(row | {"kernels": len(row["kernels"])})
     failed = [row["case"] for row in rows if not is_as_expected(row)]

@@ -79,7 +79,7 @@ def go_on_while_compiling():
 
     def moving(source, target):
         def move(event):
-            if event.callback_trigger == callback.CallbackTrigger.DYNAMO:
+            if event.callback_trigger.name in ("DYNAMO", "LAZY_BACKWARD"):
                 with (FOLDER / "turn").open("w") as turn:
                     fcntl.flock(turn, fcntl.LOCK_EX)  # so it uses the GPU again only once nobody is timing
                     source.rename(target)
