@@ -54,6 +54,18 @@ def test_lora_keeps_every_remedy(reentrant, monkeypatch):
     assert {options["use_reentrant"] for options in map(checkpoint_options, model.modules()) if options} == {reentrant}
 
 
+def test_one_trace_serves_a_default_cache_and_a_hook_that_is_added_again_in_each_step():
+    model = fine_tuned(reentrant=False)
+    model.config.use_cache, embedding = True, model.get_input_embeddings()
+    forward, _ = remedied(model, ["unpad"])
+    for _ in range(3):
+        model.gradient_checkpointing_enable({"use_reentrant": False})  # as TRL does after its reference pass
+        ids, hooks = tokens(2, 12), list(embedding._forward_hooks)
+        found, expected = (gradients(run, model, ids) for run in (model, forward.original))
+        assert (found - expected).norm() < 0.02 * expected.norm() and list(embedding._forward_hooks) == hooks
+    assert len(hooks) > 3 and len(forward.tracer.graphs) == 1 and forward.remedies[0].summary()
+
+
 @pytest.mark.parametrize("by_a_hook", [False, True])
 def test_frozen_embeddings_that_the_caller_sees_have_a_gradient(by_a_hook):
     model, ids, seen = decoder(dtype=torch.float32, num_hidden_layers=1).train(), tokens(1, 4), []

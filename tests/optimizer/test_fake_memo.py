@@ -1,7 +1,7 @@
 import pytest
 import torch
 import transformers as T
-from small_models import decoder, padding_mask, tokens
+from small_models import decoder, padding_mask, remedied, tokens
 
 from ceiling_scout.optimizer import tracer
 from ceiling_scout.optimizer.fx import fake_memo
@@ -55,3 +55,22 @@ def test_a_trace_has_the_examples_that_it_would_have_without(build, trains, monk
     found = examples(model, inputs)
     monkeypatch.setattr(tracer, "FakeMemo", lambda: lambda target, args, kwargs, run: run())
     assert found == examples(model, inputs) and len(remade) > 15
+
+
+def test_a_trace_that_starts_again_after_a_graph_break_keeps_its_guards():
+    class Truncating(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embedding = torch.nn.Embedding(128, 8)
+
+        def forward(self, ids):
+            states = self.embedding(ids) * 2
+            if states.shape[1] > 10:
+                states = states[:, :10]
+            return states.sum(1) * (ids.sum().item() > 0)
+
+    model = Truncating().to(tokens(1, 1).device)
+    forward, _ = remedied(model, ["rotary"])
+    for length in (6, 8, 20):
+        ids = tokens(2, length) % 128
+        torch.testing.assert_close(model(ids), forward.original(ids))

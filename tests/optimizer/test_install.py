@@ -208,3 +208,13 @@ def test_torchscript_gets_the_plain_model():
     remedied(model, ["fused-norm"])
     torch.testing.assert_close(torch.jit.script(model)(x), model(x), atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(torch.jit.script(copy.deepcopy(model))(x), model(x), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("in_the_config", [False, True])
+def test_a_fresh_model_that_records_its_layers_outputs_is_one_trace(in_the_config):
+    asked = {"output_hidden_states": True}
+    model, ids = decoder(dtype=torch.float32, **asked if in_the_config else {}), tokens()
+    forward, _ = remedied(model, ["no-needless-mask"])
+    found, expected = (run(ids, **{} if in_the_config else asked).hidden_states for run in (model, forward.original))
+    torch.testing.assert_close(found, expected)
+    assert len(found) == 3 and len(forward.tracer.graphs) == 1

@@ -159,6 +159,9 @@ def test_a_plan_fits_its_architecture_at_other_sizes():
         cs.apply(Net(5, 7), plan)
     with pytest.raises(cs.ScoutError, match="differs in"):
         cs.apply(Net(2, 3).half(), plan)
+    shallow, deep = (nn.Sequential(*(nn.Linear(8, 8) for _ in range(depth))) for depth in (2, 3))
+    with pytest.warns(UserWarning, match="other sizes"):
+        cs.apply(deep, cs.optimize(shallow, lambda: shallow(torch.ones(4, 8)), budget_s=0.001, quiet=True))
 
 
 def checked(model, step, change):

@@ -31,6 +31,7 @@ KWARGS_UPDATE = "_update_model_kwargs_for_generation"
 # What calls the encoder, before and after its renaming. Without either, the encoder runs as written.
 ENCODING = ("_prepare_encoder_decoder_kwargs_for_generation", "_prepare_text_encoder_decoder_kwargs_for_generation")
 _LOOPS = (SAMPLE_LOOP, "_beam_search", *ENCODING)
+_HAS_CAPTURING_HOOKS = "_output_capturing_hooks_installed"
 
 Loop = Callable[..., Any]
 
@@ -149,20 +150,24 @@ def is_output_capturing_hook(hook: object) -> bool:
     return getattr(hook, "__module__", "") == "transformers.utils.output_capturing"
 
 
+def add_output_capturing_hooks(model: Any) -> None:
+    if not any(vars(module).get(_HAS_CAPTURING_HOOKS) for module in model.modules()):  # a part would get them twice
+        resolve("transformers.utils.output_capturing:maybe_install_capturing_hooks")(model)
+
+
 def note_output_capturing_hooks(model: Any) -> Callable[[], None]:
     """transformers adds them in the first call that needs them. The result puts the very same ones back."""
-    flag = "_output_capturing_hooks_installed"
     found = [
         (module, {key: hook for key, hook in module._forward_hooks.items() if is_output_capturing_hook(hook)})
         for module in model.modules()
     ]
-    flagged = [module for module in model.modules() if vars(module).get(flag)]
+    flagged = [module for module in model.modules() if vars(module).get(_HAS_CAPTURING_HOOKS)]
 
     def put_back() -> None:
         for module, hooks in found:
             module._forward_hooks.update(hooks)
         for module in flagged:
-            setattr(module, flag, True)
+            setattr(module, _HAS_CAPTURING_HOOKS, True)
 
     return put_back
 

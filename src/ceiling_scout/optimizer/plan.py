@@ -191,7 +191,7 @@ def identify(model: torch.nn.Module) -> ModelIdentity:
     modules = [f"{name} {distributed.own_class(module).__name__}" for name, module in model.named_modules()]
     parameters = [f"{name} {list(parameter.shape)} {parameter.dtype}" for name, parameter in model.named_parameters()]
     typed = [f"{name} {parameter.ndim} {parameter.dtype}" for name, parameter in model.named_parameters()]
-    kinds = sorted({re.sub(r"(?<=\.)\d+(?=[. ])", "N", line) for line in modules + typed})
+    kinds = sorted({re.sub(r"(?<![^.])\d+(?=[. ])", "N", line) for line in modules + typed})
     return ModelIdentity(
         name=distributed.own_class(model).__name__,
         parameters=sum(parameter.numel() for parameter in model.parameters()),

@@ -28,9 +28,10 @@ from ceiling_scout.optimizer.fx.checkpoints import with_real_checkpoints
 from ceiling_scout.optimizer.fx.fake_memo import FakeMemo
 from ceiling_scout.optimizer.fx.nodes import copy_of
 from ceiling_scout.optimizer.hf.dora import tracing_through_dora
-from ceiling_scout.optimizer.hf.input_gradients import NonReentrant, tracing_through_input_gradients
+from ceiling_scout.optimizer.hf.input_gradients import NonReentrant, RepeatedHooks, tracing_through_input_gradients
 from ceiling_scout.optimizer.hf.layerdrop import tracing_through_idle_layerdrop
-from ceiling_scout.optimizer.hf.loss import tracing_through_default_loss
+from ceiling_scout.optimizer.hf.logging import tracing_through_warnings
+from ceiling_scout.optimizer.hf.recorded_outputs import hook_for_recorded_outputs
 from ceiling_scout.optimizer.hf.text_config import tracing_through_text_config
 from ceiling_scout.optimizer.patterns.message_passing import has_graph_layers
 from ceiling_scout.optimizer.patterns.whole_calls import keeping_calls_whole
@@ -52,7 +53,7 @@ class Tracer:
         self.graphs: list[GraphModule] = []
         self._traces = Counter[CodeType]()
         self._misses = self._refusals = 0
-        self._non_reentrant = NonReentrant()
+        self._non_reentrant, self._repeated_hooks = NonReentrant(), RepeatedHooks()
 
     def __call__(self, rewriter: Rewriter, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         request = REQUEST.get() or Request()
@@ -61,7 +62,7 @@ class Tracer:
         try:
             if not request.is_traced:
                 return self._forward(*args, **kwargs)
-            with self._non_reentrant:
+            with self._non_reentrant, self._repeated_hooks:
                 result = self._entry(request)(*args, **kwargs)
         except CompileError as error:
             if request.stand_ins and rewriter.runs == runs:
@@ -113,6 +114,8 @@ class Tracer:
             return
         before = len(self.graphs)
         self._non_reentrant.find_in(rewriter.model)
+        self._repeated_hooks.find_in(rewriter.model)
+        hook_for_recorded_outputs(rewriter.model, frame.f_locals)
         tokens = [] if DECODE_STEP.get() else list(_integer_tensors(list(frame.f_locals.values())))
         is_on_graphs = has_graph_layers(rewriter.model)  # whose features have a row for each node or edge
         features = [each for each in frame.f_locals.values() if is_on_graphs and _is_features(each)]
@@ -122,7 +125,7 @@ class Tracer:
             gc_disabled(),  # a trace makes many objects, and little garbage
             suppressing_errors(not rewriter.strict),
             without_lru_cache_warning(),
-            tracing_through_default_loss(),
+            tracing_through_warnings(),
             keeping_calls_whole(),
             tracing_data_dependent_sizes(is_on_graphs),
             leaving_cut_off_checkpoints(),

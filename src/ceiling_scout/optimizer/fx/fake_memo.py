@@ -23,7 +23,7 @@ Remake = Callable[[list[Tensor]], Any]  # from an op's tensors to its result
 
 
 class FakeMemo:
-    """For the ops of one fake mode. The first of a kind has added any guards."""
+    """The first op of a kind has added any guards, but only to its fake mode: a trace that restarts gets another."""
 
     def __init__(self) -> None:
         self._known: dict[Hashable, Remake] = {}
@@ -71,7 +71,7 @@ def _frozen(value: Any, operands: list[Tensor]) -> Any:
         return None
     operands.append(value)
     layout = _frozen((*value.shape, *value.stride(), value.storage_offset()), operands)
-    return value.dtype, value.device, value.requires_grad, value.is_inference(), layout
+    return value.fake_mode, value.dtype, value.device, value.requires_grad, value.is_inference(), layout
 
 
 def _is_plain(value: Any) -> bool:

@@ -13,9 +13,8 @@ import torch
 from ceiling_scout.compat.dynamo import skipping_calls_to
 from ceiling_scout.compat.modules import hook_tables
 from ceiling_scout.compat.transformers import checkpoint_options, is_input_gradient_hook
+from ceiling_scout.optimizer.hf.recorded_outputs import is_asked_for
 from ceiling_scout.optimizer.hooks import has_user_hooks
-
-_ASKS_FOR_STATES = "output_hidden_states"
 
 
 class NonReentrant:
@@ -44,6 +43,35 @@ class NonReentrant:
             options["use_reentrant"] = is_reentrant
 
 
+class RepeatedHooks:
+    """Within the block, an embedding has that hook once. TRL adds another in each step, and each needs a new trace."""
+
+    def __init__(self) -> None:
+        self._tables: dict[int, dict[int, Any]] = {}  # by id
+        self._hidden: list[tuple[dict[int, Any], dict[int, Any]]] = []
+        self._depth = 0
+
+    def __enter__(self) -> None:
+        self._depth += 1
+        self._hide()
+
+    def __exit__(self, *_: object) -> None:
+        self._depth -= 1
+        while self._hidden and not self._depth:
+            table, hooks = self._hidden.pop()
+            table.update(hooks)
+
+    def find_in(self, model: torch.nn.Module) -> None:
+        tables = (table for module in model.modules() for table in hook_tables(module)) if self._depth else ()
+        self._tables |= {id(table): table for table in tables if any(map(is_input_gradient_hook, table.values()))}
+        self._hide()
+
+    def _hide(self) -> None:
+        for table in self._tables.values():
+            if len(table) > 1 and all(map(is_input_gradient_hook, table.values())):  # among others, order matters
+                self._hidden.append((table, {key: table.pop(key) for key in list(table)[1:]}))
+
+
 def _is_hooked_throughout(module: torch.nn.Module, is_hooked: bool) -> bool:
     """Whether each checkpoint lies in a model or tower whose own embeddings have the hook."""
     if hasattr(module, "get_input_embeddings"):
@@ -69,6 +97,4 @@ def tracing_through_input_gradients(model: torch.nn.Module, given: Mapping[str, 
 
 def _may_show_embeddings(model: torch.nn.Module, given: Mapping[str, Any]) -> bool:
     """Whoever sees them may ask for their gradient, as a saliency map or adversarial training does."""
-    options = [given, *(each for each in given.values() if type(each) is dict)]
-    is_asked = any(each.get(_ASKS_FOR_STATES) for each in options)
-    return is_asked or getattr(getattr(model, "config", None), _ASKS_FOR_STATES, False) or has_user_hooks(model)
+    return is_asked_for("hidden_states", model, given) or has_user_hooks(model)
