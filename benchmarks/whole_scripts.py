@@ -75,6 +75,7 @@ def a_step_of(case):
 
 
 def run_here(case, variant, steps, budget):
+    import harness  # noqa: F401  (`run` puts the script's folder in the place of ours)
     import sharing
     import torch
 

@@ -264,7 +264,7 @@ def test_alibi_is_as_long_as_the_buffers_though_generate_drops_the_mask():
     model, eager, _ = pair(randomized(T.FalconForCausalLM(config), torch.float32))
     for length in (7, 3):
         assert_same(model, eager, tokens(2, length), pad_token_id=0)
-    assert last_step(model).replay
+    assert last_step(model).replay or DEVICE == "cuda"  # where copying the slopes over is a sync
 
 
 def test_a_llama_layer_takes_few_kernels():
@@ -535,7 +535,8 @@ def test_one_trace_of_the_prompt_and_one_of_the_step_serve_every_batch(build):
         mask = padding_mask(batch, length).flip(1) if batch > 2 else None
         assert_same_tokens(model, eager, tokens(batch, length), attention_mask=mask, max_new_tokens=6, min_new_tokens=6)
     assert len(plan_of(model).tracer.graphs) == 2
-    assert [bool(remedy.summary()) for remedy in plan_of(model).remedies] == [True, False, True, True]
+    packs = DEVICE == "cpu" or build is not gemma3  # no GPU kernel takes windows in float32
+    assert [bool(remedy.summary()) for remedy in plan_of(model).remedies] == [packs, not packs, packs, True]
 
 
 def test_a_search_checks_a_few_tokens_and_keeps_what_new_prompts_need(monkeypatch):
@@ -544,6 +545,7 @@ def test_a_search_checks_a_few_tokens_and_keeps_what_new_prompts_need(monkeypatc
     for name in ("cuda_graph", "static_cache"):
         monkeypatch.setattr(f"ceiling_scout.optimizer.passes.{name}.why_not_capturable", lambda device: None)
     monkeypatch.setattr(strategy, "EAGER_PASS_S", 0)
+    monkeypatch.setattr(strategy, "FREE_GROWTH", float("inf"))  # a GPU's smallest pool outweighs this model
     model, lengths = decoder(dtype=torch.float32, use_cache=True, num_hidden_layers=1).eval(), set()
 
     def step(ids):
@@ -728,7 +730,9 @@ def test_only_what_was_there_before_the_fence_is_read_early(change, monkeypatch)
 def test_sums_and_norms_beside_experts_are_dependent_launches():
     sizes = {"hidden_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1, "moe_intermediate_size": 16}
     config = T.Qwen3MoeConfig(num_hidden_layers=1, vocab_size=VOCABULARY, num_experts=4, num_experts_per_tok=2, **sizes)
-    model, eager, _ = pair(randomized(T.Qwen3MoeForCausalLM(config).to(DEVICE)), [*KERNELS, "experts", "fused-norm"])
+    model, eager, _ = pair(
+        randomized(T.Qwen3MoeForCausalLM(config), torch.float32), [*KERNELS, "experts", "fused-norm"]
+    )
     assert_same(model, eager, tokens(1, 4), max_new_tokens=5, min_new_tokens=5)
     with torch.no_grad(), torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         run, args = last_step(model)._graph
