@@ -1,12 +1,12 @@
 """Batches with padding, and a way to see which graphs a dispatching remedy hands on."""
 
 import torch
-from ceiling_scout.optimizer.hf.logging import tracing_through_warnings
 from small_models import DEVICE, VOCABULARY
 
 from ceiling_scout.optimizer.fx.canonical import canonicalize
 from ceiling_scout.optimizer.fx.checkpoints import with_real_checkpoints
 from ceiling_scout.optimizer.fx.nodes import copy_of
+from ceiling_scout.optimizer.hf.logging import tracing_through_warnings
 from ceiling_scout.optimizer.pipeline import known_remedies
 
 
