@@ -289,6 +289,23 @@ def test_logits_and_a_sliding_cache_are_computed_only_when_read(monkeypatch):
     torch.testing.assert_close([each + 0 for each in found], expected, atol=1e-4, rtol=1e-4)
 
 
+class MaskedUnderVmap(Toy):
+    """As transformers masks a text with images."""
+
+    def attend(self, x, mask):
+        heads, keys = self.layer(x)[:, None], torch.arange(x.shape[1])
+        seen = torch.vmap(lambda row: row[keys] != 0)(mask)[:, None, None]
+        return F.scaled_dot_product_attention(heads, heads, heads, seen)[:, 0]
+
+
+def test_a_mask_made_under_vmap_stays():
+    model, batch = MaskedUnderVmap(first_token), texts([7, 3, 5])
+    expected, (forward, _) = model(**batch), remedied(model, ["unpad", "no-needless-mask"])
+    ours = model(**batch)
+    torch.testing.assert_close((ours, gradients(model, ours)), (expected, gradients(model, expected)))
+    assert "cannot be computed ahead" in forward.remedies[0].obstacle()
+
+
 def test_generate_keeps_its_padding():
     model, batch = decoder(dtype=torch.float32, num_hidden_layers=1, use_cache=True).eval(), texts([7, 3], "left")
     expected = model.generate(**batch, max_new_tokens=1)

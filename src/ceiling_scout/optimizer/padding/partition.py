@@ -52,6 +52,8 @@ class Partition:
 
 def partition(flat: GraphModule) -> Partition:
     attentions, masks = attention_calls(flat.graph), find_masks(flat.graph)
+    if any(node not in masks and arguments_of(node)["attn_mask"] is not None for node in attentions):
+        raise Unpackable("an attention mask differs between heads, or cannot be computed ahead of the layers")
     if not attentions or len(masks) < len(attentions) or not all(mask.depends_on_data for mask in masks.values()):
         raise Unpackable("not every attention call has a padding mask")
     batch, _, length, _ = sizes_of(attentions[0])
