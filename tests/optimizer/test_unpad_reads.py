@@ -323,3 +323,38 @@ def test_a_search_says_how_to_unpad_a_model_that_is_pooled_outside(head, monkeyp
     cs.optimize(model, torch.no_grad()(lambda: (model(ids, mask)[0] * mask[..., None]).sum(1)))
     printed = capsys.readouterr()
     assert "--allow padding" in " ".join((printed.out + printed.err).split())
+
+
+class BrokenBeforeItsLayers(Toy):
+    def forward(self, input_ids, attention_mask):
+        x = self.embedding(input_ids)
+        torch._dynamo.graph_break()
+        return self.attend(x, attention_mask)
+
+
+class BrokenAfterItsLayers(Toy):
+    def forward(self, input_ids, attention_mask):
+        x = self.attend(self.embedding(input_ids), attention_mask)
+        torch._dynamo.graph_break()
+        return self.head(x, attention_mask, input_ids)
+
+
+@pytest.mark.parametrize(
+    ("kind", "blamed"), [(BrokenAfterItsLayers, "a graph break"), (BrokenBeforeItsLayers, "outside the model")]
+)
+def test_a_graph_break_is_blamed_only_if_padded_tensors_cross_it(kind, blamed):
+    model = kind(first_token)
+    forward, _ = remedied(model, ["unpad"])
+    for _ in range(2):
+        model(**texts([7, 3, 5]))
+    assert forward.remedies[0].summary() is None and blamed in forward.remedies[0].obstacle()
+
+
+@pytest.mark.parametrize(
+    ("head", "lengths", "cause"),
+    [(shifted_loss, [7, 3], "label to -100"), (first_token, [7, 3], "other side"), (shifted_loss, [7, 0], "empty row")],
+)
+def test_a_batch_that_keeps_its_padding_says_why(head, lengths, cause):
+    forward = Dispatched(Toy(head), "unpad")
+    forward(**texts(lengths, "left"))
+    assert forward.remedies[0].summary() is None and cause in forward.remedies[0].obstacle()

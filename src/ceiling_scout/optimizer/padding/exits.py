@@ -31,7 +31,7 @@ class Exits:
     outputs: list[Node] = field(default_factory=list)  # of the core
     fills: dict[Node, float] = field(default_factory=dict)  # of the padding of those that the epilogue reads
     returned: list[Returned] = field(default_factory=list)
-    reads: list[Read] = field(default_factory=list)
+    reads: list[Read] = field(default_factory=list)  # first one for each loss in the core
     picks: dict[Node, Indexed] = field(default_factory=dict)  # that take whole tokens, and so need no padded tensor
 
 

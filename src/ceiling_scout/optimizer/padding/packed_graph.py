@@ -21,6 +21,7 @@ from ceiling_scout.optimizer.padding.hazards import add_to_losses_out_of_place, 
 from ceiling_scout.optimizer.padding.lazy_outputs import LazyOutput, lazy_outputs
 from ceiling_scout.optimizer.padding.mask_reader import MaskReader, Reading
 from ceiling_scout.optimizer.padding.masks import Band
+from ceiling_scout.optimizer.padding.obstacles import LABELLED_PADDING, ODD_MASK, READ_PADDING, Obstacles
 from ceiling_scout.optimizer.padding.packing import Buckets, Packing
 from ceiling_scout.optimizer.padding.padded_call import PaddedCall, Usage
 from ceiling_scout.optimizer.padding.partition import Unpackable, partition
@@ -104,8 +105,8 @@ class PackedGraph:
         self._padded = Part(flat, [each.source for each in exits.returned], effects=writes)
         self._are_weights = [fx.stored_tensor(node) is not None for node in self._padded.inputs]
 
-    def inspect(self, args: Sequence[Any]) -> tuple[Reading, Batch | None]:
-        """No batch if this call has to keep its padding."""
+    def inspect(self, args: Sequence[Any], obstacles: Obstacles) -> tuple[Reading, Batch | None]:
+        """No batch if this call has to keep its padding; `obstacles` is then told why."""
         values = dict(zip(self._inputs, args, strict=True))
         values.update(zip(self._from_prologue, self._prologue(values), strict=True))
         shape = self._sizes[0].of(values), self._sizes[1].of(values)
@@ -113,19 +114,22 @@ class PackedGraph:
         seen = [each for each in reading if each is not None]
         bands = tuple(each.band for each in seen)
         if len(seen) < len(reading) or not all(map(seen[0].has_tokens_of, seen[1:])) or not self._supports(bands):
+            obstacles.of_batch = ODD_MASK
             return reading, None
         kept = np.broadcast_to(True if seen[0].kept is None else seen[0].kept, shape)
-        if not all(
-            read.spares_padding(kept, each, values) for read, each in zip(self._exits.reads, fetched, strict=True)
-        ):
-            return reading, None
+        for place, (read, each) in enumerate(zip(self._exits.reads, fetched, strict=True)):
+            if not read.spares_padding(kept, each, values):
+                obstacles.of_batch = LABELLED_PADDING if place < len(self._cut.targets) else READ_PADDING
+                return reading, None
         positions = np.flatnonzero(kept)
-        offsets = _offsets(positions, shape, seen[0].starts, bands)
+        if (offsets := _offsets(positions, shape, seen[0].starts, bands)) is None:
+            obstacles.of_batch = ODD_MASK
+            return reading, None
         picked = {}
         for node, read in self._exits.picks.items():
             index = read.on_host(fetched[self._exits.reads.index(read)], values)
             picked[node] = np.asarray(positions.searchsorted(np.arange(kept.size).reshape(shape)[index]))
-        return reading, None if offsets is None else Batch(values, shape, positions, offsets, bands, picked)
+        return reading, Batch(values, shape, positions, offsets, bands, picked)
 
     def pack(self, batch: Batch) -> tuple[Packing, list[Tensor]]:
         """Returns the core's arguments too."""

@@ -13,6 +13,7 @@ from ceiling_scout.kernels.runtime.device import is_capturing
 from ceiling_scout.optimizer.fx import nodes as fx
 from ceiling_scout.optimizer.fx.checkpoints import checkpoints_in, with_real_checkpoints
 from ceiling_scout.optimizer.padding.mask_reader import READING
+from ceiling_scout.optimizer.padding.obstacles import Obstacles
 from ceiling_scout.optimizer.padding.packed_graph import PADDING_IS_UNREAD, Bands, Batch, PackedGraph
 from ceiling_scout.optimizer.padding.padded_call import Usage
 from ceiling_scout.optimizer.padding.partition import Unpackable
@@ -29,10 +30,9 @@ MAX_PLAIN_CALLS = 8  # odd batches in a packed stream that run as traced, before
 # Each call whose padding is read adds 1 to a score that fades with each call. Three in a row reach the limit.
 MAX_READ_SCORE, READ_SCORE_DECAY = 2.0, 0.75
 
-# A caller that brings a KV cache, as `generate` does, will read it.
-_FILLS_A_CACHE = ContextVar("fills_a_cache", default=False)
+# Whether the model's call has a KV cache, and labels. A caller that brings a cache, as `generate` does, will read it.
 # If a call has labels and its graph returns only padded tensors, the loss follows outside the trace, as TRL's does.
-_HAS_LABELS = ContextVar("has_labels", default=False)
+_CACHE_AND_LABELS = ContextVar("cache_and_labels", default=(False, False))
 
 
 class Unpad(Remedy):
@@ -44,17 +44,18 @@ class Unpad(Remedy):
     def __init__(self, model: torch.nn.Module) -> None:
         super().__init__(model)
         self._runners: list[_Runner] = []
-        self._unpackable: str | None = None
+        self._obstacles = Obstacles()
 
     def wrap(self, forward: Runnable) -> Runnable:
         def noting_a_cache(*args: Any, **kwargs: Any) -> Any:
-            entered = _FILLS_A_CACHE.set(any(hasattr(value, "get_seq_length") for value in kwargs.values()))
-            labelled = _HAS_LABELS.set(kwargs.get("labels") is not None)
+            has_cache = any(hasattr(value, "get_seq_length") for value in kwargs.values())
+            entered = _CACHE_AND_LABELS.set((has_cache, kwargs.get("labels") is not None))
             try:
                 return forward(*args, **kwargs)
             finally:
-                _HAS_LABELS.reset(labelled)
-                _FILLS_A_CACHE.reset(entered)
+                _CACHE_AND_LABELS.reset(entered)
+                if self._obstacles.watched:
+                    self._obstacles.end_call()
 
         return noting_a_cache
 
@@ -65,18 +66,13 @@ class Unpad(Remedy):
             packed = PackedGraph(graph, zero_padding=bool(self.options.get("zeros")))
         except Unpackable as reason:
             logging.getLogger(__name__).info("A graph keeps its padding: %s.", reason)
-            self._unpackable = f"the model keeps any padding: {reason}"
+            self._obstacles.of_graph = f"the model keeps any padding: {reason}"
             return None
-        self._runners.append(_Runner(graph, packed, build, self.notices))
+        self._runners.append(_Runner(graph, packed, build, self.notices, self._obstacles))
         return self._runners[-1]
 
     def obstacle(self) -> str | None:
-        if any(runner.is_read_outside for runner in self._runners):
-            return (
-                "its padded outputs are read outside the model. If they are masked out there, pass --allow padding "
-                "(allow='padding'), which makes them zeros"
-            )
-        return self._unpackable
+        return self._obstacles.reason()
 
     def summary(self) -> str | None:
         if any(runner.cores for runner in self._runners):
@@ -92,10 +88,12 @@ class _Route(NamedTuple):
 class _Runner:
     """Decides for each call of one graph whether to pack it."""
 
-    def __init__(self, graph: GraphModule, packed: PackedGraph, build: Build, notices: Notices) -> None:
+    def __init__(
+        self, graph: GraphModule, packed: PackedGraph, build: Build, notices: Notices, obstacles: Obstacles
+    ) -> None:
         self._graph, self._packed, self._build, self._notices = graph, packed, build, notices
         self.cores: dict[Bands, Runnable] = {}
-        self.is_read_outside = False  # the caller reads padded positions, or is bound to
+        self._obstacles = obstacles
         self._padded: Runnable | None = None
         self._plain: Runnable | None = None
         self._plain_calls = 0
@@ -108,7 +106,7 @@ class _Runner:
         packed, mask = self._packed, args[self._packed.mask_input]
         route: _Route | None = self._routes.get(mask) if RECOMPUTING.get() else None
         may_pack = route.is_packed if route else self._may_pack()
-        reading, batch = packed.inspect(args) if may_pack else (None, None)
+        reading, batch = packed.inspect(args, self._obstacles) if may_pack else (None, None)
         if batch and (route or self._pays(batch)):
             packing, core_args = packed.pack(batch)
             if core := route.run if route else self._core(batch.bands, core_args):
@@ -125,9 +123,9 @@ class _Runner:
 
     def _may_pack(self) -> bool:
         if self._usage.reads >= MAX_READ_SCORE and not self._has_stopped:
-            self.is_read_outside = True
+            self._obstacles.note_read_outputs()
             self._stop('the padded positions of its outputs keep being read. With allow="padding" they are zeros')
-        will_be_read = self._packed.returns_padding and _FILLS_A_CACHE.get() and not PADDING_IS_UNREAD.get()
+        will_be_read = self._packed.returns_padding and _CACHE_AND_LABELS.get()[0] and not PADDING_IS_UNREAD.get()
         return not (self._has_stopped or will_be_read or DECODE_STEP.get() or is_capturing())
 
     def _pays(self, batch: Batch) -> bool:
@@ -135,9 +133,9 @@ class _Runner:
         packed, self._first_shape = self._packed, self._first_shape or batch.shape
         if PADDING_IS_UNREAD.get():
             return not batch.is_padded_on_the_right and (batch.bands in self.cores or len(self.cores) < MAX_CORES)
-        feeds_a_loss = packed.embeds and _HAS_LABELS.get()  # one layer of a parted trace feeds the next
+        feeds_a_loss = packed.embeds and _CACHE_AND_LABELS.get()[1]  # one layer of a parted trace feeds the next
         if batch.padding and packed.returns_padding and packed.returns_only_padded and not feeds_a_loss:
-            self.is_read_outside = True
+            self._obstacles.note_read_outputs()
             return False
         if batch.bands in self.cores:
             return packed.is_symbolic or batch.padding >= MIN_PADDING or self._padded is None
