@@ -194,6 +194,24 @@ def test_a_checkpoint_repeats_its_dropout_and_is_random_only_with_some(rate):
     assert any(map(is_random, forward.built[-1].graph.nodes)) == bool(rate)  # which rules out a CUDA graph
 
 
+@on_cpu
+@pytest.mark.parametrize("is_checkpointed", [False, True], ids=["cached", "checkpointed"])
+def test_latent_attention_and_a_grouped_router(is_checkpointed):
+    """Its keys are copied into an empty tensor, and its values are narrower than they."""
+    latent = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8}
+    experts = {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_group": 2, "topk_group": 1}
+    layers = {"first_k_dense_replace": 0, "moe_intermediate_size": 16, "num_key_value_heads": 4}
+    model = small("DeepseekV3", torch.float32, use_cache=not is_checkpointed, **latent | experts | layers).train()
+    if is_checkpointed:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    eager, (forward, _) = copy.deepcopy(model), remedied(model, ["unpad", "experts"])
+    for batch in texts([7, 3, 5]), texts([2, 11, 6, 9], "left"):
+        found = [results(each, each, batch | answers(batch)) for each in (model, eager)]
+        torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(*(each(**batch | answers(batch)).logits + 0 for each in (model, eager)))
+    assert all(remedy.summary() and not remedy.obstacle() for remedy in forward.remedies)
+
+
 @torch.no_grad()
 def test_the_core_sees_few_shapes():
     model, draw = MeanPooled(encoder("Bert", "Model", torch.float32, num_hidden_layers=1)).eval(), random.Random(0)

@@ -114,7 +114,29 @@ def written_across_positions(x):
     return y
 
 
+def chosen(x, dim):
+    """As a router marks its choices."""
+    marks = torch.zeros_like(x)
+    marks.scatter_(dim, x.topk(2).indices, 1)
+    return marks * x + torch.full_like(x, 0.5).scatter(dim, x.topk(3).indices, x[..., :3].sin())
+
+
+def filled(x, *slices, then=lambda part: None):
+    part = x.sin()
+    parts = [part[..., : len(range(WIDTH)[each])] for each in slices]
+    buffer = x.new_empty(x.shape)
+    for each, source in zip(slices, parts, strict=True):
+        buffer[..., each].copy_(source)
+        then(part)
+    return buffer
+
+
 BETWEEN = {
+    "scattered": (lambda x: chosen(x, -1), True),
+    "scattered-along": (lambda x: chosen(x, 1), False),
+    "filled": (lambda x: filled(x, slice(3), slice(3, -1), slice(-1, None)), True),
+    "filled-twice": (lambda x: filled(x, slice(5), slice(3, None)), False),
+    "changed-while-filled": (lambda x: filled(x, slice(3), slice(3, None), then=lambda part: part.mul_(2)), False),
     "features": (lambda x: torch.cat(x.softmax(-1).chunk(2, -1)[::-1], 2) / x.norm(2, -1, True), True),
     "moved": (lambda x: x.permute(2, 1, 0).cos().sum(0, keepdim=True).transpose(0, 2) * x, True),
     "flat": (lambda x: F.normalize(x.view(-1, WIDTH)).view(x.shape), True),

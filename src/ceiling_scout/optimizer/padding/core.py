@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
@@ -133,12 +134,16 @@ class _Writer:
         for each in operands:
             each = each if fx.example(each).dtype == dtype else self._call("to", each, dtype)
             rows.append(self._call("transpose", self._call("squeeze", each, 0), 0, 1))
-        settings = op_settings(
-            self._bands[self._cut.masks[node]], given["dropout_p"], given["scale"], sizes_of(node)[-1]
-        )
+        size, value_size = sizes_of(rows[0])[-1], sizes_of(rows[2])[-1]
+        if value_size < size:  # the kernels take one head size
+            rows[2] = self._call(F.pad, rows[2], (0, size - value_size))
+        settings = op_settings(self._bands[self._cut.masks[node]], given["dropout_p"], given["scale"], size)
         max_seqlen = self._call("size", self._longest, 0)
         results = self._call(forward_op(given["dropout_p"]), *rows, self._cu_seqlens, max_seqlen, *settings)
-        return self._call("transpose", self._call("unsqueeze", self._call(operator.getitem, results, 0), 0), 1, 2)
+        out = self._call(operator.getitem, results, 0)
+        if value_size < size:
+            out = self._call("contiguous", self._call(operator.getitem, out, (..., slice(value_size))))
+        return self._call("transpose", self._call("unsqueeze", out, 0), 1, 2)
 
     def _call(self, target: Any, *args: Any, **kwargs: Any) -> Node:
         values, options = map_arg((args, kwargs), self._values.__getitem__)

@@ -16,6 +16,7 @@ from ceiling_scout.optimizer.fx.layout import memory_order
 from ceiling_scout.optimizer.padding.core import core_graph
 from ceiling_scout.optimizer.padding.epilogue import Epilogue
 from ceiling_scout.optimizer.padding.exits import Returned, find_exits
+from ceiling_scout.optimizer.padding.filled_buffers import concatenate_filled_buffers
 from ceiling_scout.optimizer.padding.flat_graph import flattened
 from ceiling_scout.optimizer.padding.hazards import add_to_losses_out_of_place, check_effects
 from ceiling_scout.optimizer.padding.lazy_outputs import LazyOutput, lazy_outputs
@@ -61,6 +62,7 @@ class PackedGraph:
 
     def __init__(self, graph: GraphModule, zero_padding: bool) -> None:
         flat = flattened(graph)
+        concatenate_filled_buffers(flat)
         unshift_losses(flat)
         add_to_losses_out_of_place(flat)
         self._cut = cut = partition(flat)
@@ -70,9 +72,10 @@ class PackedGraph:
         self._reader = MaskReader(flat, cut.masks.values())
         self.mask_input = self._inputs.index(self._reader.tensor_inputs[0])
         self._attentions = {
-            (self._reader.masks.index(mask), value.device, value.dtype, value.shape[-1], dropout, value.requires_grad)
+            (self._reader.masks.index(mask), value.device, value.dtype, size, dropout, value.requires_grad)
             for node, mask in cut.masks.items()
-            for value, dropout in [(fx.example(node), arguments_of(node)["dropout_p"])]
+            for value, given in [(fx.example(node), arguments_of(node))]
+            for size, dropout in [(fx.example(given["query"]).shape[-1], given["dropout_p"])]
         }
         attention = next(iter(cut.masks))
         self._device = fx.example(attention).device

@@ -16,7 +16,15 @@ from ceiling_scout.optimizer.fx import nodes as fx
 from ceiling_scout.optimizer.padding.masks import Mask, find_masks
 from ceiling_scout.optimizer.padding.sdpa import arguments_of, attention_calls, grouped_heads
 from ceiling_scout.optimizer.padding.subgraphs import is_mode_switch, is_pure, is_repeatable
-from ceiling_scout.optimizer.padding.tokenwise import LOSS_PARAMETERS, Axes, Call, TokenGrid, has_fixed_size, sizes_of
+from ceiling_scout.optimizer.padding.tokenwise import (
+    FILLED_LIKE,
+    LOSS_PARAMETERS,
+    Axes,
+    Call,
+    TokenGrid,
+    has_fixed_size,
+    sizes_of,
+)
 
 
 class Unpackable(Exception):
@@ -97,11 +105,13 @@ def _after_attention(cut: Partition) -> dict[Node, Call]:
 def _attention(node: Node, grid: TokenGrid) -> Call:
     given, axes = arguments_of(node), Axes(None if grid.batch == 1 else 0, 2)
     q, (k, v) = given["query"], grouped_heads(node) or (given["key"], given["value"])
-    (_, heads, _, size), kv_heads = sizes_of(q), sizes_of(k)[1]
+    (_, heads, _, size), kv_heads, value_size = sizes_of(q), sizes_of(k)[1], sizes_of(v)[3]
     if not (
         all(has_fixed_size(each, axes) and fx.is_float_tensor(each) for each in (q, k, v))
         and sizes_of(q) == [grid.batch, heads, grid.length, size]
-        and sizes_of(k) == sizes_of(v) == [grid.batch, kv_heads, grid.length, size]
+        and sizes_of(k) == [grid.batch, kv_heads, grid.length, size]
+        and sizes_of(v) == [grid.batch, kv_heads, grid.length, value_size]
+        and value_size <= size
         and heads % kv_heads == 0
         and not any(isinstance(given[name], Node) for name in ("dropout_p", "scale"))
     ):
@@ -182,6 +192,8 @@ def _before_attention(cut: Partition, uses: list[Input], *, is_constant: bool, i
         return as_it_is if is_constant else None
     is_ids = not tensors[0].is_floating_point() and tensors[0].ndim <= 2  # cheaper to pack than what they are made of
     if is_ids or sizes_of(node)[axes.length] == 1 or not (cut.grid.is_full(axes) or is_repeatable(node)):
+        return None
+    if fx.called(node) in {*FILLED_LIKE, "scatter"}:  # these make tables and masks, once a call
         return None
     call = cut.grid.packed_call(node, axes)
     moves = any(

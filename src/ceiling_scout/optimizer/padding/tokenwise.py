@@ -23,6 +23,7 @@ ELEMENTWISE = fx.CASTS | fx.ARITHMETIC | fx.CURVES | {
     *("eq", "ne", "lt", "le", "gt", "ge", "and", "or", "invert", "logical_not", "logical_and", "logical_or"),
     *("mish", "elu", "selu", "leaky_relu", "relu6", "hardswish", "hardtanh", "softplus", "logsigmoid", "log_sigmoid"),
 }  # fmt: skip
+FILLED_LIKE = frozenset({"zeros_like", "ones_like", "full_like"})
 # The place of the argument that names the dimensions worked along, and its default.
 ALONG: dict[str, tuple[int, int | None]] = {
     **dict.fromkeys(("mean", "sum", "var", "std", "amax", "amin", "logsumexp", "softmax", "log_softmax"), (1, None)),
@@ -140,7 +141,7 @@ class TokenGrid(NamedTuple):
         self, node: Node, name: str, axes: Axes, args: tuple[Any, ...], sources: list[Node]
     ) -> Iterator[tuple[Node, Axes | None]]:
         ndim, first = len(sizes_of(node)), args[0]
-        if name in ELEMENTWISE or name == "expand":
+        if name in ELEMENTWISE or name in FILLED_LIKE or name == "expand":
             if not isinstance(fx.example(node), Tensor):
                 raise _MixesTokens
             yield from (_broadcast(source, axes, ndim) for source in sources)
@@ -258,6 +259,9 @@ def _rows_of(node: Node, name: str) -> Sequence[Any]:
     if name == "gather" and len(node.args) == 3 and node.args[1] in (-1, len(sizes_of(node)) - 1):
         rows: Sequence[Any] = node.args[::2]
         return rows if sizes_of(rows[0])[:-1] == sizes_of(rows[1])[:-1] else ()
+    if name == "scatter" and len(node.args) == 4 and not node.kwargs and node.args[1] in (-1, len(sizes_of(node)) - 1):
+        rows = [each for each in node.args if isinstance(each, Node)]
+        return rows if all(sizes_of(each)[:-1] == sizes_of(node)[:-1] for each in rows) else ()
     return ()
 
 
