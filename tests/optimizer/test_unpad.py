@@ -205,10 +205,11 @@ def test_latent_attention_and_a_grouped_router(is_checkpointed):
     if is_checkpointed:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     eager, (forward, _) = copy.deepcopy(model), remedied(model, ["unpad", "experts"])
-    for batch in texts([7, 3, 5]), texts([2, 11, 6, 9], "left"):
-        found = [results(each, each, batch | answers(batch)) for each in (model, eager)]
-        torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
-    torch.testing.assert_close(*(each(**batch | answers(batch)).logits + 0 for each in (model, eager)))
+    batch, found = texts([7, 3, 5], "left"), []
+    for each in model, eager:
+        output = each(**batch | answers(batch))
+        found.append((output.loss, output.logits + 0, torch.autograd.grad(output.loss, list(each.parameters()))))
+    torch.testing.assert_close(*found, atol=1e-5, rtol=1e-4)
     assert all(remedy.summary() and not remedy.obstacle() for remedy in forward.remedies)
 
 
