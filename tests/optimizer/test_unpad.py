@@ -213,6 +213,20 @@ def test_latent_attention_and_a_grouped_router(is_checkpointed):
     assert all(remedy.summary() and not remedy.obstacle() for remedy in forward.remedies)
 
 
+def test_latent_attention_at_deepseeks_head_sizes():
+    latent = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
+    model = small("DeepseekV3", HALF, head_dim=64, num_key_value_heads=4, use_cache=False, **latent).train()
+    eager, exact, batch = copy.deepcopy(model), copy.deepcopy(model).double(), texts([17, 5, 9])
+    forward, _ = remedied(model, ["unpad"])
+
+    def gradients(each):
+        grads = torch.autograd.grad(each(**batch | answers(batch)).loss, list(each.parameters()))
+        return torch.cat([grad.flatten() for grad in grads])
+
+    assert_close_as_eager(*map(gradients, (model, eager, exact)))
+    assert forward.remedies[0].summary()
+
+
 @torch.no_grad()
 def test_the_core_sees_few_shapes():
     model, draw = MeanPooled(encoder("Bert", "Model", torch.float32, num_hidden_layers=1)).eval(), random.Random(0)
