@@ -167,7 +167,7 @@ def main():
     groups, rows = [group for group in GROUPS if group in ("control", *(options.groups or GROUPS))], []
     with ThreadPoolExecutor(len(groups)) as pool:
         for done in as_completed([pool.submit(check, group, sanitizer, options.timeout) for group in groups]):
-            rows.append(done.result() | {"measured": now()})
+            rows.append(done.result() | {"measured": now(), "gpu": torch.cuda.get_device_name()})
             kept = {row["case"]: row for row in (*saved_rows("sanitizer"), *rows)}
             save(
                 "sanitizer",

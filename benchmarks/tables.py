@@ -7,7 +7,6 @@ import json
 import math
 import re
 import statistics
-from datetime import datetime, timedelta
 from pathlib import Path
 
 from ceiling_scout.render.quantities import quantity
@@ -19,7 +18,6 @@ HEADLINE_JOBS = (
     *("embed", "classifier_finetune", "vit_finetune", "lora_sft", "full_sft", "moe_train"),
     *("chat_one", "chat_batch", "transcribe", "denoise_unet", "denoise_dit"),
 )
-STALE_AFTER = timedelta(days=1)
 NOT_MEASURED = "Not yet measured on a GPU.\n"
 PLACE = re.compile(r"(?s)(<!-- results: (\w+) -->\n).*?(<!-- end -->)")
 
@@ -102,14 +100,6 @@ def models_table(results):
 def over_all(rows):
     gains = (min(gain_over(row, name) for name in row["peers_us"]) for row in rows)
     return f"{statistics.geometric_mean(gains):.2f}x"
-
-
-def unseen_mean(results):
-    rows = results["rows"]
-    return (
-        f"On {len(rows)} architectures that nothing was tuned on, each with one fixed batch, the geometric mean is "
-        f"**{over_all(rows)}** the best rival."
-    )
 
 
 def applying_table(results):
@@ -250,8 +240,8 @@ def low_precision_table(results):
 def sanitizer_table(results):
     return grid(
         [
-            {"Group": row["case"], "Kernels launched": len(row["kernels"]), "Errors": row["errors"]}
-            | {"Finished": "yes" if row["finished"] else "no"}
+            {"Group": row["case"], "Card": row["gpu"].split()[1], "Kernels launched": len(row["kernels"])}
+            | {"Errors": row["errors"], "Finished": "yes" if row["finished"] else "no"}
             for row in results["rows"]
         ]
     )
@@ -398,9 +388,7 @@ def host_cost_table(results):
 TABLES = {
     "host_cost": ("host_cost", host_cost_table),
     "findings": ("findings", findings_table),
-    "jobs": ("jobs", jobs_table),
     "jobs_with_mean": ("jobs", with_mean(jobs_mean)),
-    "jobs_mean": ("jobs", jobs_mean),
     "job_costs": ("jobs", job_costs_table),
     "rewritten_jobs": ("jobs", rewritten_jobs_table),
     "decoding": ("jobs", decoding_table),
@@ -420,18 +408,10 @@ TABLES = {
     "derivations": ("derivations", derivations_table),
     "models": ("models", models_table),
     "unseen_models": ("unseen_models", models_table),
-    "unseen_mean": ("unseen_models", unseen_mean),
     "applying": ("applying", applying_table),
     "scouting": ("scouting", scouting_table),
     "roofs": ("scouting", roofs_table),
 }
-
-
-def without_stale(rows):
-    """Rows are replaced one at a time. One that is much older than the newest is of other code."""
-    times = {row["case"]: datetime.fromisoformat(row["measured"]) for row in rows if "measured" in row}
-    fresh = {case for case, time in times.items() if max(times.values()) - time < STALE_AFTER}
-    return [row for row in rows if row["case"] in fresh] if times else rows
 
 
 def table(name):
@@ -440,8 +420,6 @@ def table(name):
     if not path.exists():
         return NOT_MEASURED
     results = json.loads(path.read_text())
-    if "rows" in results:
-        results["rows"] = without_stale(results["rows"])
     if not (text := write(results)):
         return NOT_MEASURED
     libraries = ", ".join(f"{key} {value}" for key, value in results["versions"].items() if key in ("torch", "triton"))

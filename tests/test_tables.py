@@ -18,12 +18,6 @@ def test_the_mean_is_of_the_main_jobs_whose_expert_was_timed():
     assert "2 of the eleven" in text and "**2.00x**" in text and "`transcribe`, at 0.50x" in text
 
 
-def test_rows_of_an_earlier_day_are_left_out():
-    stamps = {"a": "2027-01-02T10:00+00:00", "b": "2027-01-02T15:00+00:00", "c": "2026-12-01T10:00+00:00"}
-    rows = [job(case, 2, measured=stamp) for case, stamp in stamps.items()] + [job("unstamped", 2)]
-    assert [row["case"] for row in tables.without_stale(rows)] == ["a", "b"]
-
-
 def test_other_rivals_and_precisions_have_tables_of_their_own():
     allowed = {"int4": {"ours_us": 500, "remedies": {"int4": 2}}, "fp8": {"ours_us": 990, "remedies": {}}}
     rows = [job("embed", 3, rewritten={"flattened": {"us": 800}}), job("chat_8b_1", 2, allowed=allowed)]
