@@ -8,6 +8,7 @@ import weakref
 
 import pytest
 import torch
+import transformers as T
 from kernel_checks import assert_close_as_eager
 from rewriting import without_code_generation
 from small_models import DEVICE, bert, decoder, padding_mask, remedied, small_net, tokens, training_step
@@ -218,3 +219,20 @@ def test_a_fresh_model_that_records_its_layers_outputs_is_one_trace(in_the_confi
     found, expected = (run(ids, **{} if in_the_config else asked).hidden_states for run in (model, forward.original))
     torch.testing.assert_close(found, expected)
     assert len(found) == 3 and len(forward.tracer.graphs) == 1
+
+
+def test_a_layer_that_a_wrapper_reaches_by_two_paths_is_recorded_once():
+    class Wrapper(T.BertPreTrainedModel):
+        def __init__(self, config):
+            super().__init__(config)
+            self.bert = T.BertModel(config)
+            self.top = self.bert.encoder.layer[-1]
+
+        def forward(self, ids, output_hidden_states=False):
+            return self.bert(ids, output_hidden_states=output_hidden_states).hidden_states
+
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    model, ids = Wrapper(T.BertConfig(**sizes)).to(DEVICE).eval(), tokens()
+    eager = copy.deepcopy(model)
+    remedied(model, ["no-needless-mask"])
+    torch.testing.assert_close(*(each(ids, output_hidden_states=True) for each in (model, eager)), atol=1e-4, rtol=1e-4)

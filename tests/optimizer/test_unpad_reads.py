@@ -8,11 +8,14 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
+from imitated_graphs import imitate_graphs
 from padded_batches import Dispatched, texts
 from small_models import DEVICE, VOCABULARY, decoder, remedied
+from torch.utils.checkpoint import checkpoint
 
 import ceiling_scout as cs
 from ceiling_scout.kernels.ops.checksum.op import Checksums
+from ceiling_scout.kernels.runtime import small
 from ceiling_scout.optimizer.install import RemediedForward
 from ceiling_scout.optimizer.padding import core, padded_call
 from ceiling_scout.optimizer.runtime.fingerprints import Fingerprints
@@ -67,7 +70,25 @@ def shifted_loss(x, mask, ids):
     return F.cross_entropy(x[:, :-1].reshape(-1, WIDTH), targets[:, 1:].reshape(-1))
 
 
+def against_a_target(x, mask, ids):
+    with torch.no_grad():
+        target = x[torch.arange(len(x)), mask.sum(1) - 1]
+    return F.mse_loss(x[:, 0], target)
+
+
+def with_a_detached_slice(x, mask, ids):
+    with torch.no_grad():
+        start = x[:, :2]
+    return x[:, 0], start
+
+
 HEADS = {
+    "target-without-gradients": (against_a_target, True),
+    "one-number": (lambda x, mask, ids: x.sum(-1)[0, 0], True),
+    "viewed-in-its-own-order": (
+        lambda x, mask, ids: (x.unflatten(2, (2, 4)).transpose(2, 3) * 2)[:, 0].transpose(1, 2).view(-1, WIDTH),
+        True,
+    ),
     "last-token": (lambda x, mask, ids: x[torch.arange(len(x)), mask.sum(1) - 1], True),
     "counted-from-the-end": (lambda x, mask, ids: x[torch.arange(len(x)), mask.sum(1) - 1 - x.shape[1], :], True),
     "two-of-each-row": (lambda x, mask, ids: x[:, torch.tensor([2, 0])], True),
@@ -309,6 +330,60 @@ def test_logits_and_a_sliding_cache_are_computed_only_when_read(monkeypatch):
     torch.optim.SGD(model.parameters(), lr=1).step()
     found, expected = ([each.loss, each.logits, each.past_key_values.layers[0].keys] for each in (ours, eager(**batch)))
     torch.testing.assert_close([each + 0 for each in found], expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", [name for name, (_, packs) in HEADS.items() if packs])
+def test_no_gradient_passes_through_a_head_under_no_grad(name):
+    def head(x, mask, ids):
+        with torch.no_grad():
+            constant = HEADS[name][0](x, mask, ids)
+        return x[:, 0] * constant.sum()
+
+    is_packed_and_right(Toy(head), texts([7, 3, 5]))
+
+
+def test_a_slice_that_is_returned_from_under_no_grad_passes_no_gradient():
+    model, batch = Toy(with_a_detached_slice), texts([7, 3, 5])
+    ours, eager = (first * start.sum(1) for first, start in (Dispatched(model, "unpad")(**batch), model(**batch)))
+    torch.testing.assert_close((ours, gradients(model, ours)), (eager, gradients(model, eager)))
+
+
+def test_a_head_after_an_op_with_two_results_is_captured_once(monkeypatch):
+    def head(x, mask, ids):
+        pooled = x.masked_fill(mask[..., None] == 0, -1e9).max(1)[0]
+        for _ in range(9):
+            pooled = (pooled * 1.1).sin()
+        return pooled
+
+    imitate_graphs(monkeypatch)
+    model = Toy(head)
+    eager, (forward, _) = copy.deepcopy(model), remedied(model, ["unpad", "cuda-graph"])
+    for step in range(8):
+        batch = texts([7 + step % 3, 3, 5])
+        torch.testing.assert_close(*(gradients(each, each(**batch)) for each in (model, eager)))
+    runner = forward.remedies[1]._runners[1]
+    assert len(runner.replays) == 1 and len(runner._seen) <= 1
+
+
+class ShortAttention(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale = torch.nn.Parameter(torch.ones(WIDTH))
+
+    def forward(self, x, seen):
+        return F.scaled_dot_product_attention(x, x, x * self.scale, seen[:, None, None], dropout_p=0.5)
+
+
+def test_a_few_ops_draw_the_same_dropout_in_both_passes_of_a_reentrant_checkpoint(monkeypatch):
+    monkeypatch.setattr(small, "EAGER_BELOW", 2**20)
+    model, seen = ShortAttention(), texts([7, 3, 5])["attention_mask"].bool()
+    forward, _ = remedied(model, ["unpad"])
+    forward.remedies[0].options = {"zeros": True}
+    x = torch.randn(3, 2, 7, WIDTH, requires_grad=True)
+    total = (checkpoint(model, x, seen, use_reentrant=True) * seen[:, None, :, None]).sum()
+    total.backward()
+    assert forward.remedies[0].summary()
+    torch.testing.assert_close(model.scale.grad.sum(), total.detach(), atol=1e-4, rtol=1e-4)  # it is linear in them
 
 
 class MaskedUnderVmap(Toy):

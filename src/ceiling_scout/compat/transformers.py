@@ -1,6 +1,7 @@
 """The private parts of transformers and diffusers that we use, and our patches of them. Neither is imported sooner."""
 
 import importlib.metadata
+import inspect
 import pkgutil
 import sys
 from collections.abc import Callable
@@ -31,6 +32,7 @@ KWARGS_UPDATE = "_update_model_kwargs_for_generation"
 # What calls the encoder, before and after its renaming. Without either, the encoder runs as written.
 ENCODING = ("_prepare_encoder_decoder_kwargs_for_generation", "_prepare_text_encoder_decoder_kwargs_for_generation")
 _LOOPS = (SAMPLE_LOOP, "_beam_search", *ENCODING)
+_OUTPUT_CAPTURING = "transformers.utils.output_capturing"
 _HAS_CAPTURING_HOOKS = "_output_capturing_hooks_installed"
 
 Loop = Callable[..., Any]
@@ -147,12 +149,22 @@ def attention_implementation(config: Any) -> str:
 
 def is_output_capturing_hook(hook: object) -> bool:
     """transformers' own, which is idle unless the call asks for hidden states or attention weights."""
-    return getattr(hook, "__module__", "") == "transformers.utils.output_capturing"
+    return getattr(hook, "__module__", "") == _OUTPUT_CAPTURING
+
+
+def captured_outputs(model: Any) -> list[str]:
+    """Those for which its own `forward` adds hooks. A model around it may list them too, and reach a layer twice."""
+
+    def captures(function: Any) -> bool:
+        return getattr(function, "__globals__", {}).get("__name__") == _OUTPUT_CAPTURING
+
+    forward = inspect.unwrap(type(model).forward, stop=captures)
+    return list(getattr(model, "can_record_outputs", ())) if captures(forward) else []
 
 
 def add_output_capturing_hooks(model: Any) -> None:
     if not any(vars(module).get(_HAS_CAPTURING_HOOKS) for module in model.modules()):  # a part would get them twice
-        resolve("transformers.utils.output_capturing:maybe_install_capturing_hooks")(model)
+        resolve(f"{_OUTPUT_CAPTURING}:maybe_install_capturing_hooks")(model)
 
 
 def note_output_capturing_hooks(model: Any) -> Callable[[], None]:

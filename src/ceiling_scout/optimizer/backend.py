@@ -70,9 +70,9 @@ class Rewriter:
 
     def _fastest(self, traced: GraphModule, args: Sequence[Any]) -> Runnable:
         plain = with_real_checkpoints(traced).forward
-        if is_trifling(traced):
-            return plain
         try:
+            if is_trifling(traced):
+                return plain
             if writes_in_checkpoints(traced):
                 reason = "a checkpointed layer updates a buffer, which eager does again in the backward pass"
             elif rebinds_data(traced):

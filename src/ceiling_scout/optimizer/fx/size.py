@@ -8,6 +8,7 @@ from torch.fx import GraphModule
 from ceiling_scout.kernels.runtime import small
 from ceiling_scout.optimizer.fx import nodes as fx
 from ceiling_scout.optimizer.fx.checkpoints import checkpoints_in
+from ceiling_scout.optimizer.fx.dataflow import is_random
 
 MIN_OPS = 16  # forward and backward. With fewer, a CUDA graph's copies in and out cost more than the launches did
 
@@ -23,6 +24,7 @@ def is_trifling(graph: GraphModule) -> bool:
     tensors = [each for each in map(fx.example, graph.graph.nodes) if isinstance(each, Tensor)]
     return (
         has_few_ops(graph)
+        and not any(map(is_random, graph.graph.nodes))  # a reentrant checkpoint's two passes must draw alike
         and any(each.requires_grad and not each.is_leaf for each in tensors)
         and all(MIN_OPS * math.prod(map(fx.size_hint, each.shape)) < small.EAGER_BELOW for each in tensors)
     )

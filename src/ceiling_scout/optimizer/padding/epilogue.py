@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from ceiling_scout.compat.torch import tree_leaves
 from ceiling_scout.optimizer.fx import nodes as fx
 from ceiling_scout.optimizer.padding.subgraphs import Part
 from ceiling_scout.optimizer.remedy import Build
@@ -44,13 +43,12 @@ class Epilogue:
 
 
 def _has_no_length(node: Node, batch: Any) -> bool:
-    for value in tree_leaves(fx.example(node)):
-        if isinstance(value, torch.Tensor):
-            if value.layout != torch.strided or any(_varies(size, batch) for size in value.shape):
-                return False
-        elif _varies(value, batch):
-            return False
-    return node.op != "get_attr"
+    value = fx.example(node)
+    if node.op == "get_attr" or isinstance(value, tuple | list):  # a CUDA graph takes its tensors one by one
+        return False
+    if isinstance(value, torch.Tensor):
+        return value.layout == torch.strided and not any(_varies(size, batch) for size in value.shape)
+    return not _varies(value, batch)
 
 
 def _varies(size: Any, batch: Any) -> bool:

@@ -89,7 +89,7 @@ class Packing:
         """The tokens at these places of [1, tokens, ...], in the shape of `places`."""
         index = torch.from_numpy(places.reshape(-1)).to(packed.device, non_blocking=True)
         picked = packed.squeeze(0).index_select(0, index)
-        return picked if places.ndim == 1 else picked.view(*places.shape, *packed.shape[2:])
+        return picked if places.ndim == 1 else picked.view((*places.shape, *packed.shape[2:]))
 
     def unpack_into(self, target: Tensor, packed: Tensor, axes: Axes) -> None:
         """The padding stays as it is."""

@@ -10,7 +10,7 @@ from ceiling_scout.optimizer.runtime.lazy_logits import LazyLogits
 
 
 class ZeroPadded(LazyLogits):
-    _source: tuple[Packing, Tensor, Axes]
+    _source: tuple[Packing, Tensor, Axes] | None = None  # a cast of it has none
 
 
 def zero_padded(packing: Packing, packed: Tensor, axes: Axes) -> Tensor:
@@ -22,7 +22,7 @@ def zero_padded(packing: Packing, packed: Tensor, axes: Axes) -> Tensor:
 
 def copy_onto_zeros(target: Tensor, source: Tensor) -> bool:
     """False, with nothing done, unless `source` is still packed. Once it is read, it may have been written to."""
-    if type(source) is not ZeroPadded or source._computed is not None:
+    if type(source) is not ZeroPadded or source._source is None or source._computed is not None:
         return False
     packing, packed, axes = source._source
     packing.unpack_into(target, packed, axes)
