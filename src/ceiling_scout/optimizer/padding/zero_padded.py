@@ -12,6 +12,10 @@ from ceiling_scout.optimizer.runtime.lazy_logits import LazyLogits
 class ZeroPadded(LazyLogits):
     _source: tuple[Packing, Tensor, Axes] | None = None  # a cast of it has none
 
+    def unread_source(self) -> tuple[Packing, Tensor, Axes] | None:
+        """Once it is read, it may have been written to."""
+        return self._source if self._computed is None else None
+
 
 def zero_padded(packing: Packing, packed: Tensor, axes: Axes) -> Tensor:
     unpack = functools.partial(packing.unpack, packed, axes, 0, range(packed.ndim))
@@ -21,9 +25,9 @@ def zero_padded(packing: Packing, packed: Tensor, axes: Axes) -> Tensor:
 
 
 def copy_onto_zeros(target: Tensor, source: Tensor) -> bool:
-    """False, with nothing done, unless `source` is still packed. Once it is read, it may have been written to."""
-    if type(source) is not ZeroPadded or source._source is None or source._computed is not None:
+    """False, with nothing done, unless `source` is still packed."""
+    if not (unread := type(source) is ZeroPadded and source.unread_source()):
         return False
-    packing, packed, axes = source._source
+    packing, packed, axes = unread
     packing.unpack_into(target, packed, axes)
     return True
