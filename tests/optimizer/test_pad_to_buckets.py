@@ -150,6 +150,10 @@ EXTENDED = {
     "all, from the end": lambda m, x, ids: x[:, -ids.shape[1] :].sum(1),
     "heads as rows": lambda m, x, ids: F.rms_norm(x.unflatten(2, (2, 2)).reshape(-1, 2), (2,)).view(x.shape).sum(1),
     "a write from the start": lambda m, x, ids: written(x, slice(2, None)),
+    "a tail that may be empty": lambda m, x, ids: x[:, 12:].sum(1) + x.sum(1),
+    "a head that may be empty": lambda m, x, ids: x[:, :-12].sum(1) + x.sum(1),
+    "the last few, viewed in their order": lambda m, x, ids: x.mT[:, :, -3:].mT.view(len(x), -1) * 2,
+    "a loose clamp": lambda m, x, ids: x + m.table(torch.arange(x.shape[1], device=DEVICE).clamp(0, 511)),
 }
 LEFT_ALONE = {
     "a mean": lambda m, x, ids: x.mean(1),
@@ -170,6 +174,12 @@ LEFT_ALONE = {
     "an entropy": lambda m, x, ids: scores(x).softmax(-1).log().sum(-1),
     "a write to all but the last": lambda m, x, ids: written(x, slice(None, -1)),
     "a maximum": lambda m, x, ids: x.cumsum(1).max(1).values,
+    "a division by a window's sum": lambda m, x, ids: (w := scores(x).exp().tril().triu(-2)) / w.sum(-1, keepdim=True),
+    "a logarithm of a product": lambda m, x, ids: (scores(x).exp().triu() @ x.exp()).log(),
+    "a normalized convolution": lambda m, x, ids: (y := F.conv1d(x.mT, m.conv.weight)) / y.norm(dim=1, keepdim=True),
+    "padded channels last": lambda m, x, ids: (
+        F.pad(x.unflatten(2, (2, 2)).movedim(3, 1), (0, 0, 0, 1)).movedim(1, 3).view(len(x), -1, 4) * 2
+    ),
 }
 
 
@@ -189,6 +199,26 @@ def compared_with_eager(model, lengths):
 def test_the_filler_reaches_no_result(name):
     remedy = compared_with_eager(Formula((EXTENDED | LEFT_ALONE)[name]), lengths=(5, 11, 16, 19))
     assert bool(remedy.summary()) == (name in EXTENDED), remedy.obstacle()
+
+
+def turning_autograd_on(m, x, ids):
+    with torch.enable_grad():
+        return m.table(ids).sin()
+
+
+def leaving_autograd_off(m, x, ids):
+    y = x.sin()
+    torch.set_grad_enabled(False)
+    return y
+
+
+@pytest.mark.parametrize("formula", [turning_autograd_on, leaving_autograd_off])
+def test_a_model_that_overrides_the_grad_mode_keeps_its_gradients(formula):
+    model = Formula(formula).to(DEVICE)
+    remedied(model, ["pad-to-buckets"])
+    for length in (5, 11):
+        with torch.set_grad_enabled(formula is leaving_autograd_off):
+            assert model(torch.randint(20, (3, length), device=DEVICE)).grad_fn
 
 
 @pytest.mark.parametrize("rate", [0.0, 0.5])

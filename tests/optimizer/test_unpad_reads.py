@@ -455,3 +455,40 @@ def test_a_batch_that_keeps_its_padding_says_why(head, lengths, cause):
     forward = Dispatched(Toy(head), "unpad")
     forward(**texts(lengths, "left"))
     assert forward.remedies[0].summary() is None and cause in forward.remedies[0].obstacle()
+
+
+class Grouped(Toy):
+    """One attention layer, whose one head of keys and values `between` repeats."""
+
+    def forward(self, input_ids, attention_mask):
+        heads = self.layer(self.embedding(input_ids)).unflatten(2, (2, -1)).transpose(1, 2)
+        keys, seen = self.between(heads[:, :1] * 2), attention_mask.bool()[:, None, None]
+        return F.scaled_dot_product_attention(heads, keys, keys, seen)[:, :, 0]
+
+
+def repeated_without_gradients(keys):
+    with torch.no_grad():
+        return keys.repeat_interleave(2, 1)
+
+
+def repeated_and_written(keys):
+    keys = keys.repeat_interleave(2, 1)
+    keys[:, 1] *= 2
+    return keys
+
+
+@pytest.mark.parametrize("repeat", [repeated_without_gradients, repeated_and_written])
+def test_repeated_heads_that_differ_from_their_source_are_kept(repeat):
+    is_packed_and_right(Grouped(None, repeat), texts([7, 3, 5]))
+
+
+def test_a_model_that_turns_autograd_on_keeps_its_gradients():
+    class Trained(Toy):
+        def forward(self, input_ids, attention_mask):
+            with torch.enable_grad():
+                return super().forward(input_ids, attention_mask)
+
+    model = Trained(first_token)
+    remedied(model, ["unpad"])
+    with torch.no_grad():
+        assert model(**texts([7, 3, 5])).grad_fn

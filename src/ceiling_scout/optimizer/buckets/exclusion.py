@@ -18,6 +18,7 @@ from ceiling_scout.compat.torch import tree_leaves
 from ceiling_scout.optimizer.buckets.filler import Filler, NotExtensible
 from ceiling_scout.optimizer.fx import nodes as fx
 from ceiling_scout.optimizer.fx.effects import is_ever_written
+from ceiling_scout.optimizer.fx.layout import memory_order
 from ceiling_scout.optimizer.fx.replace import inserting_for
 from ceiling_scout.optimizer.padding import tokenwise
 from ceiling_scout.optimizer.padding.sdpa import arguments_of
@@ -38,6 +39,11 @@ _SIZED: dict[str, tuple[slice, str]] = {
 }
 _PRODUCTS = frozenset({"matmul", "bmm", "baddbmm"})
 _WEIGHING = fx.CASTS | RESHAPES | {"dropout", "mul", "masked_fill", "getitem"}  # finite slopes at zero
+_KEEPS_ZEROS = _WEIGHING | _PRODUCTS | fx.CURVES - {"sigmoid"} | fx.ROW_STATISTICS | {
+    *("abs", "neg", "pow", "square", "double", "clone", "expand", "linear", "amax", "cumsum"),
+}  # fmt: skip
+_DIVISIONS = frozenset({"div", "truediv", "itruediv", "divide", "true_divide"})
+_INFINITE_AT_ZERO = frozenset({"log", "sqrt", "rsqrt", "reciprocal"})  # in value or slope
 
 
 class Exclusion:
@@ -192,10 +198,24 @@ class Exclusion:
         with inserting_for(node):
             if name == "sum":
                 node.replace_input_with(x, self._filler.filled(x, dims, 0))
+                self._check_readers_of_zeros(node)
             else:
                 hidden = self._filler.hidden(runs, dims[0] % len(runs))
                 node.replace_input_with(x, fx.call(self._graph, "masked_fill", x, hidden, -math.inf))
         return True
+
+    def _check_readers_of_zeros(self, node: Node) -> None:
+        """A filler position that sums only filler is zero. Dividing by it, say, would make the gradients NaN."""
+        seen, waiting = {node}, [node]
+        while waiting:
+            zeros = waiting.pop()
+            for user in zeros.users if self._filler.is_in(fx.example(zeros)) else ():
+                name = fx.called(user).rstrip("_")
+                if name in _INFINITE_AT_ZERO or (name in _DIVISIONS and zeros in user.args[1:]):
+                    raise NotExtensible(f"`{name}` could meet a zero in the filler")
+                if user not in seen and (name in _KEEPS_ZEROS or name in _DIVISIONS or _rearranges(user)):
+                    seen.add(user)
+                    waiting.append(user)
 
     def _product(self, node: Node) -> bool:
         place = int(fx.called(node).startswith("baddbmm"))
@@ -210,6 +230,7 @@ class Exclusion:
             with inserting_for(node):
                 given[list(given)[place + 1]] = self._filler.filled(right, [-2], 0)
             node.args, node.kwargs = tuple(given.pop(key) for key in list(given)[: place + 2]), given
+            self._check_readers_of_zeros(node)
         return True
 
     def _attention(self, node: Node) -> bool:
@@ -262,7 +283,7 @@ class Exclusion:
         with inserting_for(node):
             dims = [-1 - dim for dim, count in enumerate(after) if count > 0]
             node.replace_input_with(x, self._filler.filled(x, dims, given["value"] or 0))
-        return True
+        return node.all_input_nodes == [x] or fx.example(node).is_contiguous()  # the fill loses channels last
 
     def _convolution(self, node: Node) -> bool:
         x, *weights = node.all_input_nodes
@@ -270,6 +291,7 @@ class Exclusion:
             return False
         with inserting_for(node):
             node.replace_input_with(x, self._filler.filled(x, [-1], 0))
+        self._check_readers_of_zeros(node)
         return self._is_unmerged(x, node)
 
     def _recurrence(self, node: Node) -> bool:
@@ -296,10 +318,12 @@ class Exclusion:
         return True
 
     def _embedding(self, node: Node) -> bool:
-        ids, *weights = node.all_input_nodes
+        given = fx.named_arguments(node, dict.fromkeys(("input", "weight")))
+        if not fx.is_lookup(node) or any(self._filler.runs(given["weight"])):
+            return False
         with inserting_for(node):
-            node.replace_input_with(ids, self._in_range(ids))
-        return fx.is_lookup(node) and not any(any(self._filler.runs(each)) for each in weights)
+            node.replace_input_with(given["input"], self._in_range(given["input"], sizes_of(given["weight"])[0]))
+        return True
 
     def _gather(self, node: Node) -> bool:
         given = fx.named_arguments(node, dict.fromkeys(("input", "dim", "index")))
@@ -310,15 +334,16 @@ class Exclusion:
             if dim != given["dim"] % len(sizes_of(x)):
                 self._filler.conditions.add(sympy.Le(*sizes))
         with inserting_for(node):
-            node.replace_input_with(index, self._in_range(index))
+            node.replace_input_with(index, self._in_range(index, sizes_of(x)[given["dim"]]))
         return True
 
-    def _in_range(self, index: Node) -> Node:
+    def _in_range(self, index: Node, size: Any) -> Node:
         """The filler's positions, say, could be past the end of a table."""
         source = index
         while fx.op_name(source) in RESHAPES | {"expand", "long"}:
             source = source.all_input_nodes[0]
-        is_clamped = fx.op_name(source) == "clamp" and [type(arg) for arg in source.args[1:]] == [int, int]
+        bounds: Any = source.args[1:] if fx.op_name(source) == "clamp" else ()
+        is_clamped = [*map(type, (*bounds, size))] == [int] * 3 and all(0 <= bound < size for bound in bounds)
         if (is_clamped or source.op == "placeholder") and not is_ever_written(source):
             return index
         return self._filler.filled(index, range(len(sizes_of(index))), 0)
@@ -344,7 +369,7 @@ class Exclusion:
                     return False
                 kept.append(run - (part.start or 0) if run and part.stop is None else None)
             elif isinstance(part, Node) and _has_tensors(part):
-                parts[place] = self._positions(node, part, run)
+                parts[place] = self._positions(node, part, size, run)
             elif self._filler.is_in(_value(part)) or (run and not (type(part) is int and part >= 0)):
                 return False
         if writes:
@@ -369,7 +394,15 @@ class Exclusion:
         if fx.share_memory(list(map(fx.example, self._graph.output_node().all_input_nodes)), fx.example(node)):
             return False
         self._filler.conditions.add(sympy.Ge(run, -start))
-        node.op, node.target, node.args = "call_function", torch.index_select, (x, dim, self._filler.last(run, -start))
+        last, dims = self._filler.last(run, -start), list(range(len(sizes_of(x))))
+        if fx.example(x).is_contiguous() or (order := memory_order(fx.example(x), dims)) == dims:
+            node.target, node.args = torch.index_select, (x, dim, last)
+        else:  # a later view may count on eager's order
+            with inserting_for(node):
+                dense = fx.call(self._graph, "permute", x, order)
+                picked = fx.call(self._graph, "index_select", dense, order.index(dim), last)
+            node.target, node.args = torch.permute, (picked, list(map(order.index, dims)))
+        node.op = "call_function"
         return True
 
     def _is_from_the_start(self, part: slice, size: Any, run: Any, is_written: bool) -> bool:
@@ -378,17 +411,20 @@ class Exclusion:
             return True
         if step not in (None, 1) or not (start is None or (type(start) is int and start >= 0)):
             return False
+        # A slice that is empty at the real length must not gain filler.
         if isinstance(stop, torch.SymInt):
-            self._filler.conditions |= {sympy.Le(stop.node.expr, size), sympy.Ge(stop.node.expr, 0)}
+            self._filler.conditions |= {sympy.Le(stop.node.expr, size), sympy.Gt(stop.node.expr, start or 0)}
         elif stop is not None and stop >= 0:
             self._filler.conditions.add(sympy.Le(stop, size))
+        else:
+            self._filler.conditions.add(sympy.Gt(size + (stop or 0), start or 0))
         # A write to all but the last position would reach the last real one.
         return stop is None or not is_written or (type(stop) is int and stop >= 0)
 
-    def _positions(self, node: Node, index: Node, run: Any) -> Node:
+    def _positions(self, node: Node, index: Node, size: Any, run: Any) -> Node:
         """A negative one counts from the real end."""
         with inserting_for(node):
-            index = self._in_range(index)
+            index = self._in_range(index, size)
             if run is None:
                 return index
             from_the_end = fx.call(self._graph, operator.add, index, self._filler.real_length(run))

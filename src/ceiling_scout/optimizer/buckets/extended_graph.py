@@ -18,6 +18,7 @@ from ceiling_scout.optimizer.fx import nodes as fx
 from ceiling_scout.optimizer.fx.dataflow import written_inputs
 from ceiling_scout.optimizer.fx.layout import in_memory_order, memory_order
 from ceiling_scout.optimizer.padding.flat_graph import flattened, with_checkpoints_restored
+from ceiling_scout.optimizer.padding.subgraphs import overrides_grad_mode
 from ceiling_scout.optimizer.padding.tokenwise import sizes_of
 from ceiling_scout.optimizer.patterns.message_calls import collapse_message_passing, reduce_messages
 from ceiling_scout.optimizer.remedy import Runnable
@@ -41,6 +42,8 @@ class ExtendedGraph:
 
     def __init__(self, traced: GraphModule) -> None:
         flat = flattened(traced)
+        if overrides_grad_mode(flat.graph):
+            raise NotExtensible("it turns autograd on, or leaves it off")
         with fx.no_guards(flat):
             collapse_message_passing(flat, lambda _, result: "checkpoint" not in result.meta)
         nodes, inputs = list(flat.graph.nodes), list(flat.graph.find_nodes(op="placeholder"))

@@ -3,17 +3,15 @@
 import operator
 from collections.abc import Set
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from ceiling_scout.compat.fx import is_assertion
-from ceiling_scout.compat.torch import set_grad_enabled
 from ceiling_scout.optimizer.fx import nodes as fx
 from ceiling_scout.optimizer.fx.effects import is_ever_written, written_by
 from ceiling_scout.optimizer.padding.partition import Partition, Unpackable
-from ceiling_scout.optimizer.padding.subgraphs import is_pure
+from ceiling_scout.optimizer.padding.subgraphs import is_pure, overrides_grad_mode
 
 
 def add_to_losses_out_of_place(flat: GraphModule) -> None:
@@ -28,9 +26,8 @@ def add_to_losses_out_of_place(flat: GraphModule) -> None:
 
 def check_effects(cut: Partition, ahead: Set[Node]) -> None:
     """`ahead` is all that the prologue computes or reads, and the core's inputs."""
-    switches = list(cut.graph.graph.find_nodes(op="call_function", target=set_grad_enabled))
-    if switches and switches[-1].args[0] != torch.is_grad_enabled():
-        raise Unpackable("it leaves autograd switched")
+    if overrides_grad_mode(cut.graph.graph):
+        raise Unpackable("it turns autograd on, or leaves it off")
     if not all(map(is_pure, ahead)):  # the prologue runs again if the call is not packed
         raise Unpackable("it has side effects before its attention")
     if any(node.op == "placeholder" and is_ever_written(node) for node in ahead):

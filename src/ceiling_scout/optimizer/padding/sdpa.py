@@ -5,6 +5,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch.fx import Graph, Node
 
+from ceiling_scout.compat.torch import set_grad_enabled
 from ceiling_scout.optimizer.fx import nodes as fx
 from ceiling_scout.optimizer.fx.effects import is_ever_written
 
@@ -26,13 +27,18 @@ def grouped_heads(attention: Node) -> tuple[Node, Node] | None:
     """The keys and values before each of their heads was repeated for a group of query heads."""
     given = arguments_of(attention)
     key, value = _before_repeat(given["key"]), _before_repeat(given["value"])
-    if key and value and fx.shape(key)[:3] == fx.shape(value)[:3] and not any(map(is_ever_written, (key, value))):
-        return key, value
-    return None
+    if not (key and value) or fx.shape(key)[:3] != fx.shape(value)[:3] or any(map(is_ever_written, (key, value))):
+        return None
+    switches = attention.graph.find_nodes(op="call_function", target=set_grad_enabled)  # `no_grad` detaches a repeat
+    return (
+        None if any(key < each < given["key"] or value < each < given["value"] for each in switches) else (key, value)
+    )
 
 
 def _before_repeat(node: Node) -> Node | None:
     """A cast after the repeat is left for the caller to redo."""
+    if is_ever_written(node):
+        return None
     if fx.op_name(node) in fx.CASTS and fx.example(node).device == fx.example(node.all_input_nodes[0]).device:
         source = node.all_input_nodes[0]
         return _before_repeat(source) if fx.is_float_tensor(source) and _is_redone(node, source) else None

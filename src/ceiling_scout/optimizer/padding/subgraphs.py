@@ -18,6 +18,12 @@ def is_mode_switch(node: Node) -> bool:
     return node.target in (set_grad_enabled, enter_autocast, exit_autocast)
 
 
+def overrides_grad_mode(graph: Graph) -> bool:
+    """Whether it turns autograd on, or leaves it off. What is moved in and out of it would then lose its gradient."""
+    modes = [node.args[0] for node in graph.find_nodes(op="call_function", target=set_grad_enabled)]
+    return not all(modes[-1:]) if torch.is_grad_enabled() else any(modes)
+
+
 def is_pure(node: Node) -> bool:
     """Whether running it once more, or not at all, changes nothing but the random state."""
     if node.op in ("placeholder", "get_attr") or node.target is getattr:
