@@ -127,6 +127,14 @@ def heads(x):
     return [x[:, None]] * 3
 
 
+def positions_left(ids):
+    return (ids >= 0).sum(1, keepdim=True) - torch.arange(ids.shape[1], device=DEVICE)
+
+
+def within(ids):
+    return torch.arange(ids.shape[1], device=DEVICE) < (ids >= 0).sum(1, keepdim=True)
+
+
 EXTENDED = {
     "a sum": lambda m, x, ids: x.exp().sum(1),
     "a count of tokens": lambda m, x, ids: x * ids[:, :1, None].clone().add_(x.shape[1]),
@@ -153,6 +161,11 @@ EXTENDED = {
     "a tail that may be empty": lambda m, x, ids: x[:, 12:].sum(1) + x.sum(1),
     "a head that may be empty": lambda m, x, ids: x[:, :-12].sum(1) + x.sum(1),
     "the last few, viewed in their order": lambda m, x, ids: x.mT[:, :, -3:].mT.view(len(x), -1) * 2,
+    "a square mask from lengths": lambda m, x, ids: (
+        scores(x).masked_fill(~(within(ids)[:, None] & within(ids)[:, :, None]), -torch.inf).softmax(-1) @ x
+    ),
+    "a norm under a mask from lengths": lambda m, x, ids: (y := x * within(ids)[..., None]) / y.norm(dim=-1)[..., None],
+    "a division by the positions left": lambda m, x, ids: x / positions_left(ids)[..., None],
     "a loose clamp": lambda m, x, ids: x + m.table(torch.arange(x.shape[1], device=DEVICE).clamp(0, 511)),
 }
 LEFT_ALONE = {

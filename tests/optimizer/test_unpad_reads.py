@@ -365,6 +365,16 @@ def test_a_head_after_an_op_with_two_results_is_captured_once(monkeypatch):
     assert len(runner.replays) == 1 and len(runner._seen) <= 1
 
 
+@pytest.mark.parametrize("index", [(slice(None), 0), (..., slice(4))], ids=["token", "features"])
+def test_a_write_to_returned_states_shows_in_a_returned_view_of_them(index):
+    model, batch = Toy(lambda x, mask, ids: (x, x[index], x[:, 0].sum())), texts([7, 3, 5])
+    views = []
+    for states, view, _ in (Dispatched(model, "unpad")(**batch), model(**batch)):
+        states.mul_(2)
+        views.append(view + 0)
+    torch.testing.assert_close(*views)
+
+
 class ShortAttention(torch.nn.Module):
     def __init__(self):
         super().__init__()

@@ -17,11 +17,12 @@ from torch.fx import Node
 from ceiling_scout.compat.torch import tree_leaves
 from ceiling_scout.optimizer.buckets.filler import Filler, NotExtensible
 from ceiling_scout.optimizer.fx import nodes as fx
-from ceiling_scout.optimizer.fx.effects import is_ever_written
+from ceiling_scout.optimizer.fx.effects import is_ever_written, written_by
 from ceiling_scout.optimizer.fx.layout import memory_order
 from ceiling_scout.optimizer.fx.replace import inserting_for
 from ceiling_scout.optimizer.padding import tokenwise
 from ceiling_scout.optimizer.padding.sdpa import arguments_of
+from ceiling_scout.optimizer.padding.subgraphs import with_ancestors
 from ceiling_scout.optimizer.padding.tokenwise import RESHAPES, index_by_dim, sizes_of
 from ceiling_scout.optimizer.patterns.whole_calls import whole_call
 
@@ -115,7 +116,27 @@ class Exclusion:
 
     def _elementwise(self, node: Node) -> bool:
         self._broadcast(node.all_input_nodes, self._filler.runs(node))
+        if torch.is_grad_enabled():
+            self._repeat_the_last_position(node)
         return isinstance(fx.example(node), Tensor)
+
+    def _repeat_the_last_position(self, node: Node) -> None:
+        """In `arange(length) < lengths`, filler would pass for padding, which a model may never have had to survive."""
+        operands = [each for each in node.all_input_nodes if _has_tensors(each)]
+        counts = [each for each in operands if not self._filler.is_in(fx.example(each)) and _comes_from_data(each)]
+        if len(operands) != 2 or len(counts) != 1 or fx.is_float_tensor(counts[0]):
+            return
+        positions = operands[1 - operands.index(counts[0])]
+        if _comes_from_data(positions) or not self._is_unmerged(positions) or positions in written_by(node):
+            return
+        runs, repeated = self._filler.runs(positions), positions
+        with inserting_for(node):
+            for dim, run in ((dim, run) for dim, run in enumerate(runs) if run is not None):
+                last = fx.call(self._graph, "index_select", repeated, dim, self._filler.last(run, 1))
+                repeated = fx.call(
+                    self._graph, torch.where, self._filler.is_filler(run, len(runs) - 1 - dim), last, repeated
+                )
+        node.replace_input_with(positions, repeated)
 
     def _broadcast(self, operands: Iterable[Node], runs: list[Any], skipped: int = 0) -> None:
         """But for the last `skipped` dimensions."""
@@ -459,6 +480,10 @@ def _only_weighs(node: Node) -> bool:
         or ((fx.op_name(user) in _WEIGHING or _rearranges(user)) and _only_weighs(user))
         for user in node.users
     )
+
+
+def _comes_from_data(node: Node) -> bool:
+    return any(each.op == "placeholder" and _has_tensors(each) for each in with_ancestors([node]))
 
 
 def _has_tensors(node: Node) -> bool:

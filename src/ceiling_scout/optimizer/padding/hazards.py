@@ -11,7 +11,7 @@ from ceiling_scout.compat.fx import is_assertion
 from ceiling_scout.optimizer.fx import nodes as fx
 from ceiling_scout.optimizer.fx.effects import is_ever_written, written_by
 from ceiling_scout.optimizer.padding.partition import Partition, Unpackable
-from ceiling_scout.optimizer.padding.subgraphs import is_pure, overrides_grad_mode
+from ceiling_scout.optimizer.padding.subgraphs import is_pure, overrides_grad_mode, with_ancestors
 
 
 def add_to_losses_out_of_place(flat: GraphModule) -> None:
@@ -22,6 +22,17 @@ def add_to_losses_out_of_place(flat: GraphModule) -> None:
             value = fx.example(other) if isinstance(other, Node) else None
             if isinstance(value, Tensor) and value.dtype == fx.example(loss).dtype:
                 node.target = operator.add
+
+
+def check_returned_views(cut: Partition) -> None:
+    """Each result is unpacked into memory of its own, so a write to one would not show in another."""
+    results = cut.graph.graph.output_node().all_input_nodes
+    bases = [each for each in results if each in cut.core and isinstance(fx.example(each), Tensor)]
+    shared = ((base, view) for base in bases for view in results if fx.share_memory(fx.example(view), fx.example(base)))
+    if any(base is not view and base in with_ancestors([view]) for base, view in shared):
+        raise Unpackable(
+            "it returns a padded tensor and a view of it. Clone the view, or pass --allow padding (allow='padding')"
+        )
 
 
 def check_effects(cut: Partition, ahead: Set[Node]) -> None:

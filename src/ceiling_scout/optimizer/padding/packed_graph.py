@@ -18,7 +18,7 @@ from ceiling_scout.optimizer.padding.epilogue import Epilogue
 from ceiling_scout.optimizer.padding.exits import Returned, find_exits
 from ceiling_scout.optimizer.padding.filled_buffers import concatenate_filled_buffers
 from ceiling_scout.optimizer.padding.flat_graph import flattened
-from ceiling_scout.optimizer.padding.hazards import add_to_losses_out_of_place, check_effects
+from ceiling_scout.optimizer.padding.hazards import add_to_losses_out_of_place, check_effects, check_returned_views
 from ceiling_scout.optimizer.padding.lazy_outputs import LazyOutput, lazy_outputs
 from ceiling_scout.optimizer.padding.mask_reader import MaskReader, Reading
 from ceiling_scout.optimizer.padding.masks import Band
@@ -66,6 +66,8 @@ class PackedGraph:
         unshift_losses(flat)
         add_to_losses_out_of_place(flat)
         self._cut = cut = partition(flat)
+        if not zero_padding:
+            check_returned_views(cut)
         self._exits = exits = find_exits(cut)
         self._zero_padding = zero_padding
         self._inputs = list(flat.graph.find_nodes(op="placeholder"))
