@@ -839,3 +839,57 @@ def test_the_reference_is_the_same_with_weights_widened_one_at_a_time(build, mon
             found.append(AccuracyChecker(model, step, snapshot)._reference)
         assert (torch.float32 in dtypes) == bool(least)
     torch.testing.assert_close(*found)
+
+
+def test_whisper_keeps_the_whole_mask_as_its_recordings_end():
+    model = whisper()
+    model.generation_config.update(no_timestamps_token_id=100, allow_custom_entries=True)
+    model, eager, _ = pair(model)
+    features, mask = torch.randn(3, 8, 70, device=DEVICE), padding_mask(3, 70)
+    options = {"return_timestamps": True, "max_new_tokens": 6, "suppress_tokens": list(range(102, VOCABULARY))}
+    assert_same_tokens(model, eager, features, attention_mask=mask, **options)
+    assert last_step(model).replay and last_step(model).buffers.rows == 1
+
+
+def test_an_adapter_for_each_row():
+    peft = pytest.importorskip("peft")
+    base = decoder(dtype=torch.float32, use_cache=True, num_hidden_layers=1)
+    config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["v_proj"], init_lora_weights=False)
+    model = peft.get_peft_model(base, config).eval()
+    eager, names = copy.deepcopy(model), ["default", "__base__", "default"]
+    pair(base)
+    assert_same_tokens(model, eager, tokens(3, 4), adapter_names=names, max_new_tokens=5)
+
+
+@pytest.mark.parametrize("end", [-1, VOCABULARY])
+def test_filler_rows_are_not_fed_a_pad_token_that_the_model_lacks(end):
+    model, eager, _ = pair()
+    assert_same_tokens(model, eager, tokens(3, 4), max_new_tokens=7, eos_token_id=end, pad_token_id=end)
+
+
+def test_an_embedded_prompt_takes_no_step_past_the_last_position():
+    config = T.GPT2Config(vocab_size=VOCABULARY, n_embd=64, n_layer=1, n_head=2, n_positions=12)
+    model, eager, _ = pair(randomized(T.GPT2LMHeadModel(config), torch.float32))
+    options = {"max_new_tokens": 9, "stopping_criteria": [Stop(torch.tensor([3], device=DEVICE))]}
+    assert_same_tokens(model, eager, inputs_embeds=torch.randn(1, 10, 64, device=DEVICE), **options)
+
+
+def test_a_processor_cuts_the_vocabulary_short():
+    model, eager, _ = pair()
+    processors = [lambda ids, scores: scores[:, :100]]
+    assert_same_tokens(model, eager, tokens(2, 4), max_new_tokens=5, do_sample=True, logits_processor=processors)
+
+
+def test_a_processor_changes_the_temperature_of_another():
+    model, eager, _ = pair()
+    prompt, warper = tokens(2, 4), T.TemperatureLogitsWarper(5.0)
+
+    def cool(ids, scores):
+        warper.temperature = 5.0 if ids.shape[1] < 6 else 0.01
+        return scores
+
+    found = []
+    for each in (model, eager):
+        torch.manual_seed(1)
+        found.append(each.generate(prompt, max_new_tokens=6, do_sample=True, top_k=0, logits_processor=[cool, warper]))
+    assert torch.equal(*found)

@@ -35,13 +35,16 @@ _STEPS_OF_THE_LOOP = ("prepare_inputs_for_generation", KWARGS_UPDATE)
 def can_decode(model: Any, input_ids: Tensor, options: dict[str, Any]) -> bool:
     """`options` are the keyword arguments of transformers' `_sample`."""
     criteria, config, cache = options["stopping_criteria"], options["generation_config"], options.get(CACHE)
+    embedded = None if model.config.is_encoder_decoder else options.get("inputs_embeds")
+    uncounted = 0 if embedded is None else embedded.shape[1] - input_ids.shape[1]  # positions, by the criteria
+    most = getattr(model.config, "max_position_embeddings", math.inf) - uncounted
     return (
         not options.get("synced_gpus")
         and type(cache) in (DynamicCache, EncoderDecoderCache)
         and not is_users_cache(cache)
         and bool(options.get("use_cache"))
         and (pad_token_of(config) is not None or not _pads(criteria))
-        and input_ids.shape[1] < _max_length(criteria) <= getattr(model.config, "max_position_embeddings", math.inf)
+        and input_ids.shape[1] < _max_length(criteria) <= most
         and not (config.return_dict_in_generate or config.is_assistant or model.is_remote_code())
         and can_launch(input_ids.new_empty(len(input_ids), dtype=torch.float32))
     )
@@ -63,7 +66,10 @@ def decode(
     )
     outputs, early = first_call() if early is None else early, None
     logits = outputs.logits[:, -1].to(input_ids.device)
-    sampler = decoder.sampler_for(rules, logits)
+    # Rows that have ended are fed the pad token, and so are filler rows. It may be -1, if no row is meant to end.
+    can_feed_pad = len(input_ids) == 1 or 0 <= pad < logits.shape[-1]
+    scores = _processed(processors, input_ids, logits)  # which may cut the vocabulary short
+    sampler = decoder.sampler_for(rules, scores)
     sampler.begin(rules, input_ids, start)
     text = _Text(input_ids, sampler, stopping_criteria, streamer, rules.steps_with_no_end())
     next_inputs, live, is_chained = _NextInputs(model, model_kwargs), LiveRows(len(input_ids)), False
@@ -72,13 +78,11 @@ def decode(
             sampler.draw()
             decoder.sample(sampler)
         else:
-            scores = logits.to(torch.float32, copy=True) if processors else logits  # a processor may write in place
-            for processor in processors:
-                scores = processor(text.ids(), scores)
+            scores = _processed(processors, text.ids(), logits) if text.steps else scores
             sampler.draw()
             sampler.choose(scores)
         all_ended = text.add()
-        is_last = text.steps == steps or decoder.has_hooks()
+        is_last = text.steps == steps or decoder.has_hooks() or not can_feed_pad
         if is_last and (all_ended() or text.steps == steps):
             break
         if is_chained and decoder.may_drop_rows() and (places := live.shrink(text.padded_rows, steps - text.steps)):
@@ -89,12 +93,19 @@ def decode(
         if not (is_chained := is_chained and decoder.step_again()):
             outputs = model(**next_inputs(outputs, sampler.of_kept_rows(text.ids())), return_dict=True)
             logits = outputs.logits[:, -1].to(input_ids.device)
-            is_chained = not processors and next_inputs.are_plain and decoder.begin_chain()
+            is_chained = can_feed_pad and not processors and next_inputs.are_plain and decoder.begin_chain()
         if not is_last and all_ended():
             break
     if streamer is not None:
         streamer.end()
     return text.ids()
+
+
+def _processed(processors: list[Any], input_ids: Tensor, logits: Tensor) -> Tensor:
+    scores = logits.to(torch.float32, copy=True) if processors else logits  # a processor may write in place
+    for processor in processors:
+        scores = processor(input_ids, scores)
+    return scores
 
 
 class _Text:

@@ -86,6 +86,13 @@ def without_media_layout(inputs: dict[str, Any], names: InputNames) -> dict[str,
     return others if is_one_token and names.positions in tensors and tensors <= set(names) else inputs
 
 
+def without_stale_mask(inputs: dict[str, Any], names: InputNames) -> dict[str, Any]:
+    """Whisper drops the recordings that have ended, but not their rows of the mask, which its decoder never reads."""
+    mask, ids = inputs.get(names.source_mask), inputs.get(names.ids)
+    is_stale = isinstance(mask, Tensor) and ids is not None and len(mask) not in (1, len(ids))
+    return {name: value for name, value in inputs.items() if name != names.source_mask} if is_stale else inputs
+
+
 def source_length(inputs: dict[str, Any]) -> int:
     encoded = inputs.get(ENCODER_OUTPUTS)
     return encoded[0].shape[1] if isinstance(encoded, ModelOutput) else 0

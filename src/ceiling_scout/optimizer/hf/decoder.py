@@ -1,5 +1,6 @@
 """Sends a model's one-token calls of `forward` within `generate` to a `DecodeStep`, and keeps those between calls."""
 
+import functools
 import threading
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, suppress
@@ -103,7 +104,11 @@ class Decoder:
                 for hook in table.values()
                 if not is_output_capturing_hook(hook)
             ]
-            self._has_inner_user_hooks = any(each is not self.model and is_users_hook(hook) for each, hook in hooks)
+            # peft binds its hooks to the rows of one call, as for `adapter_names`.
+            self._has_inner_user_hooks = any(
+                each is not self.model and (is_users_hook(hook) or isinstance(hook, functools.partial))
+                for each, hook in hooks
+            )
             self._has_hooks = bool(hooks) or has_any_global_hook()
         return self._has_hooks
 
@@ -124,7 +129,8 @@ class Decoder:
         has_hooks, length = self.has_hooks(), static_cache.length_of(call.cache) if call.cache is not None else 0
         if not length and not has_hooks and static_cache.is_dynamic(call.cache):
             return self._first_call(call, inputs)
-        inputs = decode_step.without_media_layout(inputs, self._names) if length else inputs
+        if length:
+            inputs = decode_step.without_stale_mask(decode_step.without_media_layout(inputs, self._names), self._names)
         step = self._step_for(call, inputs, length) if length and not call.is_given_up else None
         if step and step.is_padded and self._hides_padding is None:
             self._hides_padding = step.hides_padding(self._traced_step, inputs, length)

@@ -72,6 +72,12 @@ def split_processors(
     return rest, Rules(samples, _listed(ends), pad, tuple(hidden), **settings), start
 
 
+def has_users_warper(processors: Sequence[Any], config: Any) -> bool:
+    """One that `generate` did not make from its config. The user's code may change it between tokens."""
+    named = ((each, _WARPERS[type(each)]) for each in processors if type(each) in _WARPERS)
+    return any(getattr(each, name) != getattr(config, name) for each, name in named)
+
+
 def _is_plain(processor: Any) -> bool:
     usual = {"filter_value": -math.inf, "min_tokens_to_keep": 1}
     return all(getattr(processor, name, value) == value for name, value in usual.items())
