@@ -880,12 +880,22 @@ def test_a_processor_cuts_the_vocabulary_short():
     assert_same_tokens(model, eager, tokens(2, 4), max_new_tokens=5, do_sample=True, logits_processor=processors)
 
 
-def test_a_processor_changes_the_temperature_of_another():
+@pytest.mark.parametrize(
+    ("kind", "name", "first", "later"),
+    [
+        (T.TemperatureLogitsWarper, "temperature", 5.0, 0.01),
+        (T.TemperatureLogitsWarper, "temperature", 1.0, 0.01),
+        (T.RepetitionPenaltyLogitsProcessor, "penalty", 1.1, 1e-4),
+        (T.SuppressTokensLogitsProcessor, "suppress_tokens", torch.tensor([3]), torch.arange(VOCABULARY - 2)),
+    ],
+)
+def test_a_processor_changes_the_setting_of_another(kind, name, first, later):
     model, eager, _ = pair()
-    prompt, warper = tokens(2, 4), T.TemperatureLogitsWarper(5.0)
+    first, later = (each.to(DEVICE) if torch.is_tensor(each) else each for each in (first, later))
+    prompt, warper = tokens(2, 4), kind(first)
 
     def cool(ids, scores):
-        warper.temperature = 5.0 if ids.shape[1] < 6 else 0.01
+        setattr(warper, name, first if ids.shape[1] < 6 else later)
         return scores
 
     found = []

@@ -17,7 +17,7 @@ from ceiling_scout.compat.transformers import ENCODING, SAMPLE_LOOP, LoopPatch, 
 from ceiling_scout.optimizer.hf.decode_loop import can_decode, decode
 from ceiling_scout.optimizer.hf.decode_step import CACHE, GENERATING
 from ceiling_scout.optimizer.hf.decoder import Decoder
-from ceiling_scout.optimizer.hf.sampling import has_users_warper
+from ceiling_scout.optimizer.hf.sampling import has_users_rule
 from ceiling_scout.optimizer.remedy import Runnable
 from ceiling_scout.optimizer.runtime.cudagraph import GRAPH_LOCK
 
@@ -55,7 +55,7 @@ def _planned_loop(loop: Runnable, name: str) -> Runnable:
             cache, max_length = options.get(CACHE), options["stopping_criteria"].max_length or 0
             config, has_foreign_code = options["generation_config"], _has_foreign_code(options)
             keeps_cache = is_watched or is_users_cache(cache) or config.return_dict_in_generate
-            may_change = is_watched or (has_foreign_code and has_users_warper(options["logits_processor"], config))
+            may_change = is_watched or (has_foreign_code and has_users_rule(options["logits_processor"], config))
             with decoder.serving(cache, max_length, has_foreign_code, keeps_cache) as is_served:
                 if is_served and name == SAMPLE_LOOP and not may_change and can_decode(model, args[0], options):
                     return decode(decoder, args[0], **options)

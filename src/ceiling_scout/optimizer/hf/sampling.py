@@ -32,6 +32,14 @@ _WARPERS: dict[type, str] = {
     generation.TopPLogitsWarper: "top_p",
     generation.MinPLogitsWarper: "min_p",
 }
+# The option from which `generate` makes each.
+_OPTIONS = _WARPERS | {
+    generation.RepetitionPenaltyLogitsProcessor: "repetition_penalty",
+    generation.MinLengthLogitsProcessor: "min_length",
+    generation.MinNewTokensLengthLogitsProcessor: "min_new_tokens",
+    generation.SuppressTokensLogitsProcessor: "suppress_tokens",
+    generation.SuppressTokensAtBeginLogitsProcessor: "begin_suppress_tokens",
+}
 
 
 class Rules(NamedTuple):
@@ -72,10 +80,15 @@ def split_processors(
     return rest, Rules(samples, _listed(ends), pad, tuple(hidden), **settings), start
 
 
-def has_users_warper(processors: Sequence[Any], config: Any) -> bool:
-    """One that `generate` did not make from its config. The user's code may change it between tokens."""
-    named = ((each, _WARPERS[type(each)]) for each in processors if type(each) in _WARPERS)
-    return any(getattr(each, name) != getattr(config, name) for each, name in named)
+def has_users_rule(processors: Sequence[Any], config: Any) -> bool:
+    """A processor that the kernels read once, and that `generate` did not make. The user's code may change it."""
+    for each in processors:
+        if option := _OPTIONS.get(type(each)):
+            asked, own = getattr(config, option), vars(each).get(option.removeprefix("repetition_"))
+            is_off = not asked or (asked == 1 and isinstance(own, float))
+            if is_off or (type(each) not in _HIDING and own != asked):
+                return True
+    return False
 
 
 def _is_plain(processor: Any) -> bool:
