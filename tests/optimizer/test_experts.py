@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from imitated_graphs import imitate_graphs
 from kernel_checks import DEVICE, random
-from mixtures import Loop, Mlp, Routed, WithShared, plain_mlp
+from mixtures import Loop, Mlp, Routed, Stacks, WithShared, plain_mlp
 from padded_batches import texts
 from small_models import decoder, randomized, remedied, tokens
 from torch import nn
@@ -82,6 +82,49 @@ def test_an_expert_that_the_loop_skips_gets_no_gradient():
     forward, _ = remedied(model, ["experts"])
     found = assert_as_eager(model, forward, random(2, 5, 64))
     assert sum(each is None for each in found) == 3 and forward.remedies[0].summary()
+
+
+def test_an_input_that_is_written_to_afterwards():
+    class Residual(nn.Sequential):
+        def forward(self, x):
+            hidden = self[0](x)
+            return hidden.add_(self[1](hidden))
+
+    model, x = Residual(nn.Linear(64, 64), Loop()).to(DEVICE), random(2, 5, 64)
+    model[1].router.requires_grad_(False)
+    forward, _ = remedied(model, ["experts"])
+    found, expected = (torch.autograd.grad(run(x).sum(), model[0].weight) for run in (model, forward.original))
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+    assert forward.remedies[0].summary() and not forward.notices.reasons
+
+
+class WithoutAutocast(Loop):
+    def route(self, rows):
+        with torch.autocast(DEVICE, enabled=False):
+            return super().route(rows)
+
+
+class Widened(Loop):
+    def route(self, rows):
+        logits, choices = F.linear(rows.float(), self.router.weight.float(), self.router.bias.float()).topk(2)
+        return logits.softmax(-1), choices
+
+
+@pytest.mark.parametrize(("make", "dtype"), [(WithoutAutocast, torch.float32), (Widened, torch.float16)])
+def test_a_router_that_is_kept_in_float32(make, dtype):
+    model, x = nn.Sequential(make()).to(DEVICE, dtype), random(2, 5, 64, dtype=dtype)
+    model[0].router.bias.data += 1000  # so that 16 bits cannot tell the logits apart
+    forward, _ = remedied(model, ["experts"])
+    with torch.no_grad(), torch.autocast(DEVICE, torch.float16, enabled=dtype == torch.float32):
+        torch.testing.assert_close(model(x), forward.original(x), atol=5e-3, rtol=5e-3)
+
+
+def test_experts_that_are_skipped_for_a_small_weight_are_left_alone():
+    class Thresholded(Stacks):
+        def forward(self, rows, weights, choices):
+            return super().forward(rows, weights * (weights > 0.01), choices)
+
+    assert match_experts(Stacks()) and not match_experts(Thresholded())
 
 
 def test_a_hook_or_a_change_after_the_plan_is_honoured():

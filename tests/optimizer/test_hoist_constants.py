@@ -25,6 +25,10 @@ def doubled(at):
     return at
 
 
+def idle(x):
+    return nn.functional.dropout(x, training=False)
+
+
 HOISTED = {
     "positions that are updated": lambda x, at: x + doubled(at).to(x.device)[:, None],
     "positions": lambda x, at: x + (at + 1).log().to(x.device)[:, None],
@@ -37,6 +41,9 @@ LEFT = {
     "a draw": lambda x, at: x + torch.rand(8).to(x.device),
     "a copy that is written to": lambda x, at: torch.ones(8).to(x.device).add_(x[0, 0].detach()) + x,
     "a copy that is returned": lambda x, at: (x * 2, at.to(x.device)),
+    "a copy that is written to through .data": lambda x, at: x + torch.ones(8).to(x.device).data.mul_(2),
+    "a copy that is written to after dropout": lambda x, at: x + idle(torch.ones(8).to(x.device)).mul_(2),
+    "a copy that is returned after dropout": lambda x, at: (x * 2, idle(torch.ones(8).to(x.device))),
 }
 
 

@@ -188,8 +188,9 @@ WRITES_IN_FORWARD = {
 }
 
 
+@pytest.mark.parametrize("is_trained", [False, True])
 @pytest.mark.parametrize("write", WRITES_IN_FORWARD.values(), ids=WRITES_IN_FORWARD)
-def test_a_weight_that_forward_writes_to_is_cast_after_that(write, monkeypatch):
+def test_a_weight_that_forward_writes_to_is_cast_after_that(write, is_trained, monkeypatch):
     class Constrained(torch.nn.Linear):
         def forward(self, x):
             write(self.weight)
@@ -197,8 +198,20 @@ def test_a_weight_that_forward_writes_to_is_cast_after_that(write, monkeypatch):
 
     monkeypatch.setattr(cast_once, "MIN_VALUES", 1024)
     model, x = Constrained(64, 64).to(DEVICE), torch.randn(5, 64, device=DEVICE)
+    model.weight.requires_grad_(is_trained)
     eager = copy.deepcopy(model)
     remedied(model, ["cast-once"])
     for _ in range(2):
         with torch.autocast(DEVICE, torch.float16):
             torch.testing.assert_close(model(x), eager(x))
+
+
+@pytest.mark.parametrize("writes", [False, True])
+def test_a_result_that_is_written_to_after_an_idle_dropout(writes):
+    nn, x = torch.nn, torch.randn(5, 64, device=DEVICE)
+    model = nn.Sequential(nn.Linear(64, 64), nn.Dropout(0.0), nn.Hardtanh(inplace=writes)).to(DEVICE)
+    forward, _ = remedied(model, ["float32-gradients"])
+    with torch.autocast(DEVICE, torch.float16):
+        results = [run(x).sum() for run in (model, forward.original)]
+    torch.testing.assert_close(*(torch.autograd.grad(y, model[0].weight) for y in results), atol=1e-2, rtol=1e-2)
+    assert forward.remedies[0].num_matches == (not writes)

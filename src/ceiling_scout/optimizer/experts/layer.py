@@ -25,6 +25,7 @@ class Router:
     normalizes: bool
     returns_logits: bool
     shared: str | None  # a submodule whose result on every token is added
+    widens: bool  # it casts its weight or switches autocast, since 16-bit logits would pick other experts
 
 
 @dataclass(frozen=True)
@@ -150,4 +151,8 @@ def _is_as_probed(layer: ExpertLayer, module: nn.Module, given: list[Any]) -> bo
     x, *routing = (given[role] for role in layer.roles)
     if not all(type(each) is Tensor for each in given) or x.ndim not in layer.ndims:
         return False
+    if layer.router and layer.router.widens:
+        is_narrow = getattr(module, layer.router.name).weight.dtype in (torch.float16, torch.bfloat16)
+        if is_narrow or torch.is_autocast_enabled(x.device.type):
+            return False
     return len(routing) == 0 or (routing[0].ndim == 2 and routing[0].shape == routing[1].shape)

@@ -22,6 +22,7 @@ from ceiling_scout.optimizer.experts.outside_state import reaches_outside
 
 _TOLERANCE = 3e-5  # of each row; GELU's two forms differ by more
 _OVERLOAD = 256  # tokens
+_CASTS = (Tensor.float, Tensor.double, Tensor.to, Tensor.type)
 _SYNCS = (torch.nonzero, Tensor.nonzero, Tensor.tolist, Tensor.item, Tensor.__bool__, Tensor.__int__, Tensor.__index__)
 
 
@@ -153,13 +154,22 @@ class _Watcher(TorchFunctionMode):
         super().__init__()
         self.top_ks: list[tuple[Tensor, int]] = []
         self.syncs = False
+        self.widened: set[int] = set()  # the ids of tensors that are cast, or read inside an autocast context
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         self.syncs |= func in _SYNCS or (func is torch.where and len(args) == 1)
+        if _is_in_autocast_context() or func in _CASTS:
+            self.widened.update(map(id, args[:1] if func in _CASTS else args))
         if func in (torch.topk, Tensor.topk) and args:
             self.top_ks.append((args[0], result[1].shape[-1]))
         return result
+
+
+def _is_in_autocast_context() -> bool:
+    """For any device, and even one that turns it off."""
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting() > 0
 
 
 class _Probe:
@@ -197,8 +207,9 @@ class _Probe:
         if name := self.parts.router:
             ((ranked, top_k),) = self.watcher.top_ks
             ranks_logits = torch.allclose(ranked.flatten(), getattr(self.small, name)(args[0]).flatten(), atol=1e-5)
+            widens = id(getattr(self.small, name).weight) in self.watcher.widened
             routers = [
-                Router(name, top_k, sigmoid, ranks_logits, normalizes, len(outputs) == 2, self.parts.shared)
+                Router(name, top_k, sigmoid, ranks_logits, normalizes, len(outputs) == 2, self.parts.shared, widens)
                 for sigmoid, normalizes in itertools.product((False, True), (True, False))
             ]
         for activation, router in itertools.product(sorted(ACTIVATIONS, reverse=True), routers):
@@ -240,7 +251,9 @@ class _Probe:
         x = normal(distinct, WIDTH) * torch.logspace(-0.3, 2, distinct, dtype=torch.float32)[:, None]
         x = x.expand(tokens, WIDTH).reshape(*[2] * (ndim == 3), -1, WIDTH).clone()
         choices = normal(distinct, self.parts.experts).topk(top_k)[1].expand(tokens, top_k).clone()
-        given = [x.requires_grad_(), choices, (normal(tokens, top_k).abs() + 0.1).requires_grad_()]
+        weights = normal(tokens, top_k).abs() + 0.1
+        weights[::4, -1] *= 1e-4  # below a threshold at which an expert may be skipped
+        given = [x.requires_grad_(), choices, weights.requires_grad_()]
         return [given[layer.roles.index(place)] for place in range(len(layer.roles))]
 
     def _results(self, args: list[Tensor], result: Any) -> list[Any]:

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from ceiling_scout.optimizer.fx import nodes as fx
+from ceiling_scout.optimizer.fx.aliases import aliases_of
 from ceiling_scout.optimizer.fx.effects import is_ever_written, written_by
 from ceiling_scout.optimizer.padding.subgraphs import Part, is_repeatable, with_ancestors
 
@@ -45,13 +46,8 @@ def made_on_the_host(graph: GraphModule) -> set[Node]:
 def take_out_host_values(flat: GraphModule) -> Callable[[Sequence[Any]], Sequence[Tensor]] | None:
     """The result gives the new inputs for a call's arguments. None if there was nothing to take out."""
     graph, on_host = flat.graph, made_on_the_host(flat)
-    inputs, returned = (
-        list(graph.find_nodes(op="placeholder")),
-        list(map(fx.example, graph.output_node().all_input_nodes)),
-    )
-    copies = [
-        node for node in graph.nodes if _is_copy(node, on_host) and not fx.share_memory(returned, fx.example(node))
-    ]
+    inputs, returned = list(graph.find_nodes(op="placeholder")), graph.output_node().all_input_nodes
+    copies = [node for node in graph.nodes if _is_copy(node, on_host) and aliases_of(node).isdisjoint(returned)]
     scalars = [node for node in graph.nodes if node in on_host and _only_scales(node, on_host)]
     if not (copies or scalars):
         return None
@@ -87,7 +83,7 @@ def _is_copy(node: Node, on_host: set[Node]) -> bool:
         and 0 not in fx.shape(node)
         and on_host.issuperset(node.all_input_nodes)
         and _is_the_same_each_time(node)
-        and not is_ever_written(node)
+        and not any(map(is_ever_written, aliases_of(node)))
     )
 
 

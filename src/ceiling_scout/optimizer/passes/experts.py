@@ -24,6 +24,7 @@ from ceiling_scout.optimizer.experts.layer import ExpertLayer, fused_forward, li
 from ceiling_scout.optimizer.experts.miniature import settings
 from ceiling_scout.optimizer.experts.probe import match_experts, parts_of
 from ceiling_scout.optimizer.fx import nodes as fx
+from ceiling_scout.optimizer.fx.effects import can_keep_for_backward
 from ceiling_scout.optimizer.fx.ops import graph_op
 from ceiling_scout.optimizer.fx.replace import inserting_for
 from ceiling_scout.optimizer.passes._kernel_remedy import KernelRemedy
@@ -93,6 +94,11 @@ class Experts(KernelRemedy):
                 top_k = match_top_k(choices.all_input_nodes[0])
                 if top_k and _is_ours(top_k):
                     _replace(top_k)
+        for layer in layers:  # a loop keeps only the rows that it has gathered, so the model may write to these
+            for place, kept in enumerate(layer.args[:3]):
+                if isinstance(kept, Node) and not can_keep_for_backward(kept, layer):
+                    with inserting_for(layer):
+                        layer.update_arg(place, fx.call(graph, "clone", kept))
 
     def can_be_left_out(self) -> bool:
         """Dynamo would go on using a loop's broken traces, and tracing a generation or compiling again is slow."""

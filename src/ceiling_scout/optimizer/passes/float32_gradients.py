@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch.fx import GraphModule
 
 from ceiling_scout.optimizer.fx import nodes as fx
+from ceiling_scout.optimizer.fx.aliases import aliases_of
 from ceiling_scout.optimizer.fx.effects import can_keep_for_backward, is_ever_written
 from ceiling_scout.optimizer.fx.replace import inserting_for, substitute
 from ceiling_scout.optimizer.passes.merged_projections import merged_linear
@@ -23,7 +24,9 @@ class Float32Gradients(Remedy):
     def rewrite(self, graph: GraphModule) -> None:
         for node in graph.graph.find_nodes(op="call_function", target=F.linear):
             layer = match_linear(node)
-            if not layer or layer.transposed or not fx.example(node).requires_grad or is_ever_written(node):
+            if not layer or layer.transposed or not fx.example(node).requires_grad:
+                continue
+            if any(map(is_ever_written, aliases_of(node))):  # autograd allows no write to our result
                 continue
             weight, cast = fx.example(layer.weight), node.args[1]
             is_widened = weight.requires_grad and (weight.dtype, fx.example(node).element_size()) == (torch.float32, 2)
