@@ -3,9 +3,9 @@ import torch
 import transformers as T
 from small_models import decoder, padding_mask, remedied, tokens
 
-from ceiling_scout.optimizer import tracer
 from ceiling_scout.optimizer.fx import fake_memo
 from ceiling_scout.optimizer.fx import nodes as fx
+from ceiling_scout.optimizer.fx.effects import is_ever_written, is_written
 from ceiling_scout.optimizer.install import RemediedForward
 
 pytestmark = pytest.mark.filterwarnings("ignore:Ceiling Scout")  # the graphs run as traced
@@ -53,7 +53,7 @@ def test_a_trace_has_the_examples_that_it_would_have_without(build, trains, monk
 
     monkeypatch.setattr(fake_memo, "_remaker", counting)
     found = examples(model, inputs)
-    monkeypatch.setattr(tracer, "FakeMemo", lambda: lambda target, args, kwargs, run: run())
+    monkeypatch.setattr(fake_memo, "_is_pure", lambda *call: False)
     assert found == examples(model, inputs) and len(remade) > 15
 
 
@@ -74,3 +74,16 @@ def test_a_trace_that_starts_again_after_a_graph_break_keeps_its_guards():
     for length in (6, 8, 20):
         ids = tokens(2, length) % 128
         torch.testing.assert_close(model(ids), forward.original(ids))
+
+
+def test_a_write_after_an_idle_dropout_is_a_write_to_its_input():
+    class Doubling(torch.nn.Linear):
+        def forward(self, x):
+            hidden = super().forward(x)
+            torch.nn.functional.dropout(hidden, training=False).mul_(2)
+            return hidden
+
+    forward = RemediedForward(Doubling(4, 4), ["rotary"], strict=True)
+    forward(torch.randn(3, 4))
+    (result,) = forward.tracer.graphs[0].graph.output_node().all_input_nodes
+    assert is_ever_written(result) and is_written(result)

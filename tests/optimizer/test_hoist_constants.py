@@ -43,6 +43,9 @@ LEFT = {
     "a copy that is returned": lambda x, at: (x * 2, at.to(x.device)),
     "a copy that is written to through .data": lambda x, at: x + torch.ones(8).to(x.device).data.mul_(2),
     "a copy that is written to after dropout": lambda x, at: x + idle(torch.ones(8).to(x.device)).mul_(2),
+    "a copy that is a running mean": lambda x, at: nn.functional.batch_norm(
+        x[0], torch.zeros(8).to(x.device), x[0, 0].detach().abs(), training=True
+    ),
     "a copy that is returned after dropout": lambda x, at: (x * 2, idle(torch.ones(8).to(x.device))),
 }
 

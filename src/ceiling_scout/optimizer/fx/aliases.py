@@ -6,7 +6,7 @@ from ceiling_scout.optimizer.fx import nodes as fx
 
 
 def aliases_of(tensor: Node) -> set[Node]:
-    """Itself and what follows from it. An idle dropout's example is a copy, and `.data` counts its writes apart."""
+    """With itself. `.data` counts its writes apart, and a plain `torch.compile` traces an idle dropout as a copy."""
     found, waiting = set[Node](), [(tensor, fx.example(tensor))]
     while waiting:
         node, memory = waiting.pop()

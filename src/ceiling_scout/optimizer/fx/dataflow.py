@@ -167,13 +167,11 @@ def _memory_written_by(node: Node) -> list[Any]:
     if fx.is_registered_op(node):  # its first argument is only under suspicion
         written = [each for each in written if isinstance(fx.example(each), Tensor) and version_of(fx.example(each))]
     return [
-        memory
-        for each in (*written, *_statistics_updated_by(node), *_written_in_body(node))
-        for memory in _memory(each)
+        memory for each in (*written, *statistics_updated_by(node), *_written_in_body(node)) for memory in _memory(each)
     ]
 
 
-def _statistics_updated_by(node: Node) -> list[Node]:
+def statistics_updated_by(node: Node) -> list[Node]:
     """No version counter sees these writes."""
     if fx.called(node) == "fused_moving_avg_obs_fake_quant":  # an observer's range, scale and zero point
         return node.all_input_nodes[3:]

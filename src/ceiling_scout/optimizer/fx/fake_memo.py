@@ -1,10 +1,11 @@
 """With symbolic sizes, working out an op's fake result takes milliseconds. Each layer repeats the first one's."""
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import SymInt, Tensor
 
 from ceiling_scout.compat.autograd import WideFunction, is_forward_ad_active
@@ -17,6 +18,7 @@ _OPS = frozenset((
     "neg", "pow", "rsqrt", "exp", "sigmoid", "tanh", "silu", "gelu", "softplus", "cat", "to", "float", "type_as",
     "contiguous", "view", "reshape", "transpose", "permute", "expand", "unsqueeze", "squeeze", "getitem",
 ))  # fmt: skip
+_DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d)
 _CONSTANTS = (int, float, bool, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format)
 
 Remake = Callable[[list[Tensor]], Any]  # from an op's tensors to its result
@@ -30,6 +32,8 @@ class FakeMemo:
 
     def __call__(self, target: Any, args: Any, kwargs: dict[str, Any], run: Callable[[], Any]) -> Any:
         """What `run` gives, which calls the target, or the method of that name."""
+        if args and drops_nothing(target, args, kwargs):
+            return args[0]  # as in eager mode. Its fake result would be a copy, which hides writes
         operands: list[Tensor] = []
         given = _frozen((args, list(kwargs.items())), operands) if _is_pure(target, args, kwargs) else None
         if given is None or not operands or functorch_transforms_active() or is_forward_ad_active():
@@ -43,6 +47,14 @@ class FakeMemo:
         if remake := _remaker(result, operands):
             self._known[key] = remake
         return result
+
+
+def drops_nothing(target: Any, args: Any, kwargs: Mapping[str, Any]) -> bool:
+    """Whether it is a dropout that is switched off, or has a rate of zero."""
+    if target not in _DROPOUTS:
+        return False
+    given = {"p": 0.5, "training": True} | dict(zip(("input", "p", "training"), args, strict=False)) | dict(kwargs)
+    return given["training"] is False or (isinstance(given["p"], int | float) and given["p"] == 0)
 
 
 def _is_pure(target: Any, args: Any, kwargs: dict[str, Any]) -> bool:

@@ -14,6 +14,7 @@ from torch.fx import GraphModule, Node
 
 from ceiling_scout.optimizer.fx import nodes as fx
 from ceiling_scout.optimizer.fx.aliases import aliases_of
+from ceiling_scout.optimizer.fx.dataflow import statistics_updated_by
 from ceiling_scout.optimizer.fx.effects import is_ever_written, written_by
 from ceiling_scout.optimizer.padding.subgraphs import Part, is_repeatable, with_ancestors
 
@@ -83,8 +84,12 @@ def _is_copy(node: Node, on_host: set[Node]) -> bool:
         and 0 not in fx.shape(node)
         and on_host.issuperset(node.all_input_nodes)
         and _is_the_same_each_time(node)
-        and not any(map(is_ever_written, aliases_of(node)))
+        and not any(map(_is_updated, aliases_of(node)))
     )
+
+
+def _is_updated(node: Node) -> bool:
+    return is_ever_written(node) or any(node in statistics_updated_by(user) for user in node.users)
 
 
 def _only_scales(node: Node, on_host: set[Node]) -> bool:

@@ -36,7 +36,7 @@ def _only_reads(node: Node, views: dict[Node, Any]) -> bool:
     name = fx.op_name(node)
     if (fx.is_our_op(node) or node.op == "call_method") and (written := written_by(node)):
         return views.keys().isdisjoint(written)
-    if name == "dropout":  # switched off, it returns its input, though its example is a copy
+    if name == "dropout":  # switched off, it returns its input, though its example may be a copy
         return False
     is_ours = fx.is_our_op(node) or fx.package_of(node) == "ceiling_scout"  # our kernels take any strides
     is_known = is_ours or (name and not any(word in name for word in _READS_THE_LAYOUT))

@@ -23,7 +23,7 @@ from ceiling_scout.compat.torch import (
     enable_python_dispatcher,
     tree_leaves,
 )
-from ceiling_scout.optimizer.fx.fake_memo import FakeMemo
+from ceiling_scout.optimizer.fx.fake_memo import FakeMemo, drops_nothing
 
 CASTS = frozenset({"to", "type", "type_as", "float", "half", "bfloat16", "contiguous"})
 # Only smooth ops may be probed: a clamp or a `where` could act on values that no probe happens to hold.
@@ -32,7 +32,6 @@ ARITHMETIC = frozenset(
 )
 ROW_STATISTICS = frozenset({"mean", "sum", "var", "std", "norm", "linalg_vector_norm", "layer_norm", "rms_norm"})
 CURVES = frozenset({"gelu", "silu", "relu", "tanh", "sigmoid", "erf"})
-_DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d)
 
 
 def called(node: Node) -> str:
@@ -67,10 +66,7 @@ def is_told_in_place(node: Node) -> bool:
 
 def is_idle_dropout(node: Node) -> bool:
     """Whether it is switched off, or drops nothing. It then returns its input."""
-    if node.target not in _DROPOUTS:
-        return False
-    given = named_arguments(node, {"input": None, "p": 0.5, "training": True})
-    return given["training"] is False or given["p"] == 0
+    return drops_nothing(node.target, node.args, node.kwargs)
 
 
 def is_lookup(node: Node) -> bool:
