@@ -44,3 +44,17 @@ def test_running_statistics_are_read_after_their_update():
     model, eager = (Renormalized(torch.nn.BatchNorm1d(8) for _ in range(3)).to(DEVICE) for _ in range(2))
     remedied(model, ["batched-weights"])
     torch.testing.assert_close(model(x := 3 * torch.randn(4, 8, device=DEVICE)), eager(x))
+
+
+class Decays(Scales):
+    def forward(self, x):
+        with torch.autocast(DEVICE, torch.float16):
+            return [x * weight.exp() for weight in self.weights]
+
+
+@torch.no_grad()
+def test_what_autocast_widens_stays_under_it():
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("exp", lambda x: torch.e ** x.float(), "AutocastCPU")  # as on a GPU
+        forward, _ = remedied(model := Decays(), ["batched-weights"])
+        torch.testing.assert_close(model(x := random(2, 8).half()), forward.original(x))

@@ -215,6 +215,16 @@ def test_a_convolution_of_an_enlarged_image(options, padding, applies, dtype, mo
     assert bool(forward.remedies[1].summary()) == applies and found.stride() == expected.stride()
 
 
+@torch.no_grad()
+def test_an_enlarged_image_that_only_lends_its_dtype_is_not_convolved(monkeypatch):
+    def other(x, image, weight):
+        return F.conv2d(image.type_as(F.interpolate(x, scale_factor=2)), weight, padding=1)
+
+    monkeypatch.setattr(catalog, "UPSAMPLED_CONV", replace(catalog.UPSAMPLED_CONV, min_flops=1))
+    given = random(2, 8, 3, 5), random(2, 6, 10, 8).half().permute(0, 3, 1, 2), random(8, 8, 3, 3)
+    torch.testing.assert_close(rewritten(other, "upsampled-conv")(*given), other(*given))
+
+
 @pytest.mark.gpu
 def test_the_bias_past_two_to_the_31_elements():
     x = torch.randn(2**31 // (72 * 1024) + 3, 32, 32, 72, device="cuda", dtype=torch.bfloat16).permute(0, 3, 1, 2)

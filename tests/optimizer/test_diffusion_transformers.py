@@ -174,3 +174,25 @@ def test_our_attention_is_never_followed_by_a_copy(after, applies, monkeypatch):
     monkeypatch.setattr(unmasked_attention, "_kernel_wins", lambda *_: True)
     found = calls("unmasked-attention", attend, *random(3, 2, 3, 5, WIDTH, dtype=DTYPES[-1]))
     assert ("attend_to_all" in found) == applies and "in_memory_order" not in found
+
+
+def test_a_scale_that_was_offset_under_no_grad_passes_no_gradient():
+    def modulated(x, scale):
+        with torch.no_grad():
+            factor = 1 + scale
+        return (norm(x) * factor).sin() * scale
+
+    x, scale = random(2, 5, WIDTH), random(2, 1, WIDTH).requires_grad_()
+    runs = rewritten(modulated, "adaptive-norm"), modulated
+    torch.testing.assert_close(*(torch.autograd.grad(run(x, scale).sum(), scale) for run in runs))
+
+
+def test_heads_that_were_merged_under_no_grad_can_be_written_to(monkeypatch):
+    def shifted(q, k, v, bias):
+        with torch.no_grad(), sdpa_kernel(SDPBackend.MATH):
+            out = F.scaled_dot_product_attention(q, k, v).transpose(1, 2).reshape(2, 5, -1)
+        return out.add_(bias)
+
+    monkeypatch.setattr(unmasked_attention, "_kernel_wins", lambda *_: True)
+    given = *random(3, 2, 3, 5, 8), random(WIDTH).requires_grad_()
+    torch.testing.assert_close(rewritten(shifted, "unmasked-attention")(*given), shifted(*given))

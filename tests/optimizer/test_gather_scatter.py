@@ -371,3 +371,24 @@ def test_layers_that_each_take_the_self_loops_out(use, monkeypatch):
     calls = calls_left(forward)
     forward.forget()
     assert use is not three_layers or (calls.count("pass_messages"), calls.count("sort_edges")) == (3, 2)
+
+
+def test_a_write_whose_result_only_gave_a_shape_is_kept():
+    def tallied(x, edges, total):
+        zeros = torch.zeros_like(total.index_add_(0, edges[1], x[edges[0]].sin()))
+        return zeros.index_add(0, edges[1], x[edges[0]])
+
+    (x, edges, _), forward = graph(), rewritten(tallied, "gather-scatter")
+    forward(x, edges, found := x.clone())
+    tallied(x, edges, expected := x.clone())
+    torch.testing.assert_close(found, expected)
+    assert forward.remedies[0].summary()
+
+
+def test_heads_that_were_summed_under_no_grad_can_be_written_to():
+    def shifted(x, edges, bias):
+        with torch.no_grad():
+            out = torch.zeros_like(x).index_add(0, edges[1], x[edges[0]])
+        return out.add_(bias)
+
+    assert applies(shifted, [random(NODES, 2, 3), graph()[1], random(3).requires_grad_()])

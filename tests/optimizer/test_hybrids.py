@@ -4,10 +4,11 @@ import copy
 
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers as T
 from imitated_graphs import imitate_graphs
-from kernel_checks import DEVICE
-from rewriting import without_code_generation
+from kernel_checks import DEVICE, random
+from rewriting import rewritten, without_code_generation
 from small_models import remedied
 
 from ceiling_scout.optimizer.hf import decode_step, static_cache
@@ -170,3 +171,50 @@ def test_prompts_of_nearby_lengths_share_a_graph(name, graphs):
     # Newer transformers counts tokens in a tensor of the cache, and a graph that writes to an input is not captured.
     counts = any(hasattr(layer, "cumulative_length_linear") for layer in results[1][decode_step.CACHE].layers)
     assert sum(len(runner.replays) for runner in remedies["cuda-graph"]._runners) == (0 if counts else 1)
+
+
+SEGMENT = 64
+
+
+def convolved(x, weight):
+    return F.conv1d(F.pad(x, (weight.shape[1] - 1, 0)), weight[:, None], groups=len(weight))
+
+
+def in_segments(x, weight, size=None):
+    return torch.cat([convolved(part, weight) for part in x.split(size or SEGMENT, -1)], -1)
+
+
+@pytest.mark.parametrize(("size", "length"), [(None, 70), (1024, 1030)])
+def test_a_convolution_that_starts_anew_in_each_segment(size, length):
+    def function(x, weight):
+        return in_segments(x, weight, size).sin()
+
+    given = random(1, 8, length), random(8, 4)
+    torch.testing.assert_close(rewritten(function, "causal-conv")(*given), function(*given), atol=1e-2, rtol=1e-2)
+
+
+def delta_rule_of_any_sign(q, k, v, g, beta):
+    state, outs = 0, []
+    for token in range(q.shape[1]):
+        state, key = state * (-g[:, token, :, None, None].abs()).exp(), k[:, token, :, :, None]
+        state = state + key * (beta[:, token, :, None] * (v[:, token] - (key * state).sum(-2)))[:, :, None]
+        outs.append((q[:, token, :, :, None] * state).sum(-2))
+    return torch.stack(outs, 1) * q.shape[-1] ** -0.5
+
+
+def test_a_scan_that_takes_the_size_of_its_decay():
+    def function(*given):
+        return delta_rule_of_any_sign(*given), None
+
+    given = *random(3, 2, 3, 2, 8), *random(2, 2, 3, 2).sigmoid()
+    torch.testing.assert_close(rewritten(function, "linear-scan")(*given), function(*given))
+
+
+def test_a_convolution_under_no_grad_can_be_written_to_without_its_remedy():
+    def shifted(x, weight):
+        with torch.no_grad():
+            out = convolved(x.sin(), weight)
+        return out.add_(x)
+
+    given = random(2, 8, 9).requires_grad_(), random(8, 4)
+    torch.testing.assert_close(rewritten(shifted, "fused-norm")(*given), shifted(*given))

@@ -102,9 +102,10 @@ def _next_step(rows: Node, op: str) -> tuple[Node, Node] | None:
 def _without_offset(scale: Node) -> tuple[Node, float, list[Node]]:
     """As in `1 + scale`."""
     numbers = [arg for arg in scale.args if isinstance(arg, int | float)]
-    if fx.op_name(scale) == "add" and not scale.kwargs and len(numbers) == 1 and fx.only_user(scale):
+    if fx.op_name(scale) == "add" and not scale.kwargs and len(numbers) == 1 and (user := fx.only_user(scale)):
         (source,) = scale.all_input_nodes
-        if fx.is_float_tensor(source) and not is_ever_written(source):
+        is_cut_off = fx.example(source).requires_grad and not no_side_effects_between(scale, user)  # as by `no_grad`
+        if fx.is_float_tensor(source) and not is_ever_written(source) and not is_cut_off:
             return source, float(numbers[0]), [scale]
     return scale, 0.0, []
 

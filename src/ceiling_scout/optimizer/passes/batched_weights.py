@@ -69,7 +69,8 @@ def _chain(source: Node, node: Node | None) -> list[Node]:
     is_plain = all(isinstance(arg, Node | int | float | torch.dtype) for arg in node.args) and fx.is_float_tensor(node)
     if not is_plain or value.dtype != torch.float32 or value.device != fx.example(source).device:
         return []
-    if value.requires_grad:
+    is_widened_by_autocast = fx.example(source).dtype != torch.float32 and fx.op_name(node) not in fx.CASTS
+    if value.requires_grad or is_widened_by_autocast:
         return []
     return [node, *_chain(node, fx.only_user(node))]
 

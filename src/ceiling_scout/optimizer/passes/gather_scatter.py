@@ -16,6 +16,7 @@ from ceiling_scout.kernels.ops.gather_scatter.sort import SortedEdges, sort_edge
 from ceiling_scout.kernels.runtime.device import can_launch
 from ceiling_scout.optimizer.fx import nodes as fx
 from ceiling_scout.optimizer.fx.effects import can_keep_for_backward, is_written
+from ceiling_scout.optimizer.fx.layout import writable
 from ceiling_scout.optimizer.fx.ops import graph_op
 from ceiling_scout.optimizer.fx.repeated_indices import merge_repeated_indices
 from ceiling_scout.optimizer.fx.replace import inserting_for, substitute
@@ -44,7 +45,7 @@ def pass_messages(
 ) -> Tensor:  # fmt: skip
     weight = None if weight is None else weight.flatten(1)
     result = along_edges(x.flatten(1), source, target, weight, size, reduce, False, by_target, by_source)
-    return result if x.ndim == 2 else result.unflatten(1, x.shape[1:])
+    return result if x.ndim == 2 else writable(result.unflatten(1, x.shape[1:]))
 
 
 @graph_op

@@ -52,9 +52,17 @@ class UnmaskedAttention(KernelRemedy):
 def _takes_our_layout(attention: Node) -> bool:
     """In inference. A copy of the result would cost more than the kernel gains."""
     result = fx.example(attention)
-    if result.requires_grad or result.ndim != 4:
+    if _is_trained(attention) or result.ndim != 4:
         return False
     return merges_its_heads(attention) or result.transpose(1, 2).is_contiguous()
+
+
+def _is_trained(node: Node) -> bool:
+    """Or a copy of it is, by a later write. Ours would be a view made under `no_grad`, which refuses such a write."""
+    copies = (
+        user for user in node.users if fx.op_name(user) in ("transpose", "permute", "reshape", "flatten", "contiguous")
+    )
+    return fx.example(node).requires_grad or any(map(_is_trained, copies))
 
 
 def _kernel_wins(q: Node, k: Node, v: Node) -> bool:

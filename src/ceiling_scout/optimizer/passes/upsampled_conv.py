@@ -13,7 +13,7 @@ from ceiling_scout.optimizer.fx.effects import no_side_effects_between
 from ceiling_scout.optimizer.fx.replace import cast, inserting_for, substitute
 from ceiling_scout.optimizer.passes._fused_gemm import convolution_wins
 from ceiling_scout.optimizer.passes._kernel_remedy import KernelRemedy
-from ceiling_scout.optimizer.patterns.activations import is_cast
+from ceiling_scout.optimizer.patterns.activations import casts_after
 from ceiling_scout.optimizer.patterns.convolutions import before_relayout, conv_arguments, is_channels_last, pair
 
 MAX_FILTERS_PER_PIXEL = 2  # with fewer pixels, summing the filters takes as long as was saved
@@ -26,9 +26,8 @@ class UpsampledConv(KernelRemedy):
     @fx.adds_no_guards
     def rewrite(self, graph: GraphModule) -> None:
         for node in [node for node in graph.graph.nodes if _doubles(node)]:
-            nodes = [node]
-            while (user := fx.only_user(nodes[-1])) and is_cast(user):  # autocast's, or a change of layout
-                nodes.append(user)
+            nodes = [node, *casts_after(node)]  # autocast's, or a change of layout
+            user = fx.only_user(nodes[-1])
             if user and _pays(user, nodes[-1]) and no_side_effects_between(node, user):
                 filters, channels = fx.example(conv_arguments(user)["weight"]).shape[:2]
                 image = _replace(nodes, user)

@@ -5,7 +5,7 @@ import itertools
 import math
 import re
 from collections.abc import Callable, Mapping
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 import torch
@@ -17,12 +17,12 @@ from ceiling_scout.compat.torch import FakeTensorMode, tree_leaves, unset_fake_t
 from ceiling_scout.optimizer.fx.probe import probing
 from ceiling_scout.optimizer.patterns.recurrences import Guess, Match, call_now
 
-MAX_CHUNK = 512  # an integer argument up to this may be a chunk's size, and a probe is longer than a chunk
+MAX_CHUNK = 512  # any integer may be a chunk's size, which a probe must pass to see what happens between chunks
 TOLERANCE = 1e-4  # of a float32 scan against float64
 # What acts only on some values could act on none of a probe's.
 _NOT_SMOOTH = re.compile(
     r"_*(clamp|clip|a?max|a?min|fmax|fmin|nan|(leaky_)?relu|hard|thresh|round|floor|ceil|trunc|sign|sort|topk|rand"
-    r"|dropout|item|tolist|numpy|bool__|float__|int__)"
+    r"|abs|[cp]?elu|copysign|cumm|renorm|f?mod|remainder|frac|dropout|item|tolist|numpy|bool__|float__|int__)"
 )
 
 
@@ -71,12 +71,12 @@ def _probes(guess: Guess, length: int, random: Callable[..., Tensor]) -> dict[st
 
 
 @functools.lru_cache(maxsize=1024)
-def confirmed(function: FunctionType, constants: tuple[tuple[str, Any], ...], guess: Guess, _: Any) -> Match | None:
+def confirmed(function: FunctionType, constants: tuple[tuple[str, Any], ...], guess: Guess, used: Any) -> Match | None:
     """The last argument is whatever else the function's result depends on."""
-    given = (*dict(constants).values(), *(function.__defaults__ or ()))
-    length = 9 + max(each for each in (32, *given) if type(each) is int and each <= MAX_CHUNK)
+    if (chunk := _largest_integer((32, function, constants, used))) > MAX_CHUNK:
+        return None
     with probing() as random, torch.random.fork_rng([]), torch.device("cpu"):
-        before = _probes(guess, length, random)
+        before = _probes(guess, chunk + 9, random)
         after = {role: each.clone() for role, each in before.items()}
         try:
             with _Watch(before) as watch:
@@ -97,6 +97,16 @@ def confirmed(function: FunctionType, constants: tuple[tuple[str, Any], ...], gu
             if len(found) <= len(expected) and all(itertools.starmap(_agree, pairs)):
                 return match
     return None
+
+
+def _largest_integer(value: Any) -> int:
+    if isinstance(value, FunctionType):
+        value = value.__code__, value.__defaults__, *(value.__kwdefaults__ or {}).values()
+    elif isinstance(value, CodeType):
+        value = value.co_consts
+    if type(value) is tuple:
+        return max(map(_largest_integer, value), default=0)
+    return abs(value) if type(value) is int else 0
 
 
 def _agree(found: Tensor, expected: Tensor) -> bool:

@@ -120,5 +120,7 @@ def remove_with_leftovers(nodes: list[Node]) -> None:
 
 def _is_left_over(node: Node) -> bool:
     name = fx.op_name(node)
-    is_read_elsewhere = name.endswith("_") and not fx.only_user(node.all_input_nodes[0])
-    return node.target is shaped_as_messages or (name in _LEFT_OVER and not is_read_elsewhere)
+    if name in _LEFT_OVER and name.endswith("_"):  # only a write to its own zeros cannot show
+        written = node.all_input_nodes[0]
+        return "zeros" in fx.op_name(written) and bool(fx.only_user(written))
+    return node.target is shaped_as_messages or name in _LEFT_OVER

@@ -17,6 +17,7 @@ from torch.fx import Node
 from ceiling_scout.compat.dynamo_calls import SYMBOLS, TracedCall, intercepting_calls
 from ceiling_scout.compat.torch import FakeTensor, require_symbols
 from ceiling_scout.kernels.runtime.device import can_launch
+from ceiling_scout.optimizer.fx.layout import writable
 from ceiling_scout.optimizer.patterns import call_probes, recurrences
 from ceiling_scout.optimizer.patterns.pure_functions import helpers_if_pure
 from ceiling_scout.utils.errors import MissingSymbol
@@ -42,7 +43,7 @@ class WholeCall:
         result = self.function(**dict(zip(self.names.values(), tensors, strict=True)), **self.constants)
         results = result if isinstance(result, tuple) else (result,)
         if "weight" in self.names:
-            return [None if each is None else each.mT.contiguous().mT for each in results]
+            return [None if each is None else writable(each.mT.contiguous().mT) for each in results]
         return [None if each is None else each.contiguous() for each in results]
 
 
