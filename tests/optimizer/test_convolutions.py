@@ -211,7 +211,10 @@ def test_a_convolution_of_an_enlarged_image(options, padding, applies, dtype, mo
     with torch.no_grad():
         found, expected = forward(*operands), enlarged(*operands)
     forward.forget()
-    assert_close_as_eager(found, expected, enlarged(*(each.double() for each in operands)))
+    if applies or dtype != torch.float32:
+        assert_close_as_eager(found, expected, enlarged(*(each.double() for each in operands)))
+    else:  # both are the library's, whose two layouts sum in other orders
+        torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-5)
     assert bool(forward.remedies[1].summary()) == applies and found.stride() == expected.stride()
 
 

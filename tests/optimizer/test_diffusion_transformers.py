@@ -196,3 +196,23 @@ def test_heads_that_were_merged_under_no_grad_can_be_written_to(monkeypatch):
     monkeypatch.setattr(unmasked_attention, "_kernel_wins", lambda *_: True)
     given = *random(3, 2, 3, 5, 8), random(WIDTH).requires_grad_()
     torch.testing.assert_close(rewritten(shifted, "unmasked-attention")(*given), shifted(*given))
+
+
+def rejoined_under_no_grad(x, scale):
+    with torch.no_grad():
+        whole = torch.cat([x[:, :2], x[:, 2:]], 1)
+    return norm(x.detach()) * scale.detach() + (whole + x) * scale
+
+
+def detached_in_place(x, scale):
+    y = norm(x) * scale
+    doubled = y * 2
+    return doubled + y.detach_()
+
+
+@pytest.mark.filterwarnings("ignore:Ceiling Scout")
+@pytest.mark.parametrize("function", [rejoined_under_no_grad, detached_in_place])
+def test_gradients_stop_where_they_do_in_eager(function):
+    given = random(2, 5, WIDTH).requires_grad_(), random(2, 1, WIDTH).requires_grad_()
+    runs = rewritten(function, "adaptive-norm"), function
+    torch.testing.assert_close(*(torch.autograd.grad(run(*given).sum(), given) for run in runs), atol=1e-4, rtol=1e-4)

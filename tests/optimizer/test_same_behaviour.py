@@ -175,6 +175,22 @@ def test_a_weight_that_is_frozen_or_thawed_later_is_treated_so():
         assert (model.head.bias.grad is not None) == is_trained
 
 
+@pytest.mark.parametrize("names", [["fused-norm"], EVERYTHING], ids=["one", "all"])
+def test_a_weight_that_is_frozen_between_the_passes_gets_no_gradient(names):
+    model, x = Net().to(DEVICE), torch.randn(24, 16, device=DEVICE)
+    eager, (forward, _) = copy.deepcopy(model), remedied(model, names)
+    forward.set_strict(False)
+    for _ in range(5):
+        for each in (model, eager):
+            each.requires_grad_().zero_grad()
+            loss = each(x)[0]
+            each.head.requires_grad_(False)  # as a GAN's loop does to its discriminator
+            loss.backward()
+        found = ([weight.grad for weight in each.parameters()] for each in (model, eager))
+        torch.testing.assert_close(*found, atol=1e-4, rtol=1e-4)
+    assert model.head.weight.grad is None
+
+
 def test_a_hook_that_a_weight_gets_after_the_forward_pass_runs_once():
     model, x, calls = Net().to(DEVICE), torch.randn(24, 16, device=DEVICE), []
     remedied(model, ["fused-norm"])

@@ -16,7 +16,7 @@ from ceiling_scout.compat.dynamo import is_static_input
 from ceiling_scout.compat.torch import LazyGraphModule
 from ceiling_scout.optimizer.fx.canonical import canonicalize
 from ceiling_scout.optimizer.fx.checkpoints import own_bodies, with_real_checkpoints
-from ceiling_scout.optimizer.fx.dataflow import Dataflow, rebinds_data, writes_in_checkpoints
+from ceiling_scout.optimizer.fx.dataflow import Dataflow, detaches_in_place, rebinds_data, writes_in_checkpoints
 from ceiling_scout.optimizer.fx.nodes import copy_of, let_go_of_weights
 from ceiling_scout.optimizer.fx.size import is_trifling
 from ceiling_scout.optimizer.fx.views import return_shared_bases
@@ -77,6 +77,8 @@ class Rewriter:
                 reason = "a checkpointed layer updates a buffer, which eager does again in the backward pass"
             elif rebinds_data(traced):
                 reason = "it assigns to a tensor's `.data`"
+            elif detaches_in_place(traced):
+                reason = "it calls `detach_()`; use `detach()`"
             else:
                 return self._with_fallback(traced, plain, args)
         except Exception as error:

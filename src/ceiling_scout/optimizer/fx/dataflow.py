@@ -195,5 +195,10 @@ def rebinds_data(graph: GraphModule) -> bool:
     return any(_name(node).startswith("shallow_copy_data_") for node in graph.graph.nodes)
 
 
+def detaches_in_place(graph: GraphModule) -> bool:
+    """The tensor's example then seems to need no gradient for its earlier readers either."""
+    return any(_name(node).startswith("detach_") for node in graph.graph.nodes)
+
+
 def writes_in_checkpoints(graph: GraphModule) -> bool:
     return any(map(_written_in_body, graph.graph.nodes))

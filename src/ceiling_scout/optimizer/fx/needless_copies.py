@@ -98,6 +98,8 @@ def _sliced_and_rejoined(cat: Node) -> Node | None:
     whole = parts[0].args[0]
     if not fx.is_float_tensor(whole) or set(cat.kwargs) - {"dim"} or is_ever_written(whole) or is_ever_written(cat):
         return None
+    if fx.example(whole).requires_grad:  # the copy was made under `no_grad`
+        return None
     value, strides = fx.example(whole), str(fx.example(cat).stride())
     offset = value.storage_offset()
     for part in map(fx.example, parts):

@@ -210,7 +210,8 @@ class _Call:
             args[index] = before
         with torch.enable_grad():  # new nodes: the engine stops at them, and fires none of the user's hooks
             for index in self.trained:
-                args[index] = args[index].view_as(args[index])
+                each = args[index]  # it may have been frozen since
+                args[index] = each.view_as(each) if each.requires_grad else each.detach().requires_grad_()
         if not graph.flow.is_random:
             values = self._again(graph.plain, args)
         elif not cuts and not torch.is_grad_enabled():
