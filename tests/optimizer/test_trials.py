@@ -19,4 +19,4 @@ def test_no_graph_is_built_once_a_trial_is_warm():
         builds = forward.rewriter.builds
         for _ in range(10):
             trials.run(forward)
-    assert forward.rewriter.builds == builds == 2
+    assert forward.rewriter.builds == builds == 3  # the packed layers, the pooler, and the padded graph

@@ -365,14 +365,25 @@ def test_a_head_after_an_op_with_two_results_is_captured_once(monkeypatch):
     assert len(runner.replays) == 1 and len(runner._seen) <= 1
 
 
-@pytest.mark.parametrize("index", [(slice(None), 0), (..., slice(4))], ids=["token", "features"])
-def test_a_write_to_returned_states_shows_in_a_returned_view_of_them(index):
-    model, batch = Toy(lambda x, mask, ids: (x, x[index], x[:, 0].sum())), texts([7, 3, 5])
-    views = []
-    for states, view, _ in (Dispatched(model, "unpad")(**batch), model(**batch)):
-        states.mul_(2)
-        views.append(view + 0)
-    torch.testing.assert_close(*views)
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("end", [lambda x: x, lambda x: x.view(x.shape)], ids=["own", "viewed"])  # as GPT-2 ends
+@pytest.mark.parametrize("written", [0, 1], ids=["states", "view"])
+@pytest.mark.parametrize(
+    ("index", "packs"),
+    [((slice(None), 0), False), ((..., slice(4)), False), ((slice(None), slice(-1)), True)],
+    ids=["token", "features", "positions"],
+)
+def test_a_write_shows_in_both_the_returned_states_and_a_view_of_them(index, packs, written, end, trains):
+    model, batch = Toy(lambda x, mask, ids: ((y := end(x)), y[index], x[:, 0].sum())), texts([7, 3, 5])
+    (forward, _), found = remedied(model, ["unpad"]), []
+    for run in (model, forward.original):
+        with torch.set_grad_enabled(trains):
+            results = run(**batch)
+            results[written].mul_(2)
+            read = results[1 - written] + 0
+        found.append((read, gradients(model, read) if trains else ()))
+    torch.testing.assert_close(*found)
+    assert bool(forward.remedies[0].summary()) == packs
 
 
 class ShortAttention(torch.nn.Module):

@@ -25,6 +25,6 @@ def is_trifling(graph: GraphModule) -> bool:
     return (
         has_few_ops(graph)
         and not any(map(is_random, graph.graph.nodes))  # a reentrant checkpoint's two passes must draw alike
-        and any(each.requires_grad and not each.is_leaf for each in tensors)
+        and any(getattr(fx.example(node), "requires_grad", False) for node in graph.graph.output_node().all_input_nodes)
         and all(MIN_OPS * math.prod(map(fx.size_hint, each.shape)) < small.EAGER_BELOW for each in tensors)
     )

@@ -32,6 +32,8 @@ def return_shared_bases(graph: GraphModule) -> int:
     before: tuple[Node, ...] = tuple(end.args[0])  # type: ignore[arg-type]
     if hidden := [base for base, views in bases.items() if views > 1 and id(fx.example(base)) not in known]:
         end.args = ((*before, *hidden),)
+        for base in hidden:
+            base.meta["is_hidden_result"] = True
         graph.recompile()
     return len(before)
 

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Set
+from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -24,10 +25,12 @@ def add_to_losses_out_of_place(flat: GraphModule) -> None:
                 node.target = operator.add
 
 
-def check_returned_views(cut: Partition) -> None:
-    """Each result is unpacked into memory of its own, so a write to one would not show in another."""
-    results = cut.graph.graph.output_node().all_input_nodes
-    bases = [each for each in results if each in cut.core and isinstance(fx.example(each), Tensor)]
+def check_returned_views(cut: Partition, slices: Set[int]) -> None:
+    """But for the `slices` along the length, each result gets memory of its own, where no write to another shows."""
+    returned: Any = cut.graph.graph.output_node().args[0]
+    results = [each for place, each in enumerate(returned) if isinstance(each, Node) and place not in slices]
+    seen = (each for each in results if not each.meta.get("is_hidden_result"))
+    bases = [each for each in seen if each in cut.core and isinstance(fx.example(each), Tensor)]
     shared = ((base, view) for base in bases for view in results if fx.share_memory(fx.example(view), fx.example(base)))
     if any(base is not view and base in with_ancestors([view]) for base, view in shared):
         raise Unpackable(

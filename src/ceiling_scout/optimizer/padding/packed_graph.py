@@ -66,9 +66,9 @@ class PackedGraph:
         unshift_losses(flat)
         add_to_losses_out_of_place(flat)
         self._cut = cut = partition(flat)
-        if not zero_padding:
-            check_returned_views(cut)
         self._exits = exits = find_exits(cut)
+        if not zero_padding:
+            check_returned_views(cut, {each.place for each in exits.returned if each.index is not ...})
         self._zero_padding = zero_padding
         self._inputs = list(flat.graph.find_nodes(op="placeholder"))
         self._reader = MaskReader(flat, cut.masks.values())
@@ -171,8 +171,11 @@ class PackedGraph:
                 each.unpack(each.packed, 0) if type(each.packed) is Tensor else lazy_outputs([each], None)[0]
                 for each in returned
             )
-        for each, tensor in zip(self._exits.returned, tensors, strict=True):
-            outputs[each.place] = tensor
+        pairs = list(zip(self._exits.returned, tensors, strict=True))
+        wholes = {each.source: tensor for each, tensor in pairs if each.index is ...}
+        for each, tensor in pairs:
+            is_view = each.index is not ... and each.source in wholes  # so that a write shows in both
+            outputs[each.place] = wholes[each.source][each.index] if is_view else tensor
         return tuple(outputs)
 
     def _with_zero_padding(self, outputs: list[Any], packed: dict[Node, Tensor], packing: Packing) -> tuple[Any, ...]:

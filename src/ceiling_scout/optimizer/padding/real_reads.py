@@ -3,7 +3,7 @@
 They are answered without computing the padding. Any other use goes to the whole tensor, as it would anyway.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -31,6 +31,10 @@ class PaddedTokens(LazyLogits):
         detached = cast(PaddedTokens, super().detached_unread())
         detached.real_part = self.real_part
         return detached
+
+    def sliced_again(self, replacements: Mapping[int, Tensor]) -> Tensor | None:
+        whole, index = self._slice_of or (None, None)
+        return replacements[id(whole)][index] if id(whole) in replacements else None
 
     def _read(self) -> Tensor:
         if self._real is None and self._slice_of:  # a true view, so that a write shows in both

@@ -303,6 +303,8 @@ def _attached(call: _Call, results: Sequence[Any]) -> tuple[Any, ...]:
             outputs[place] = same
             continue
         tensor = None if output.view_of is None else _view([*call.args, *outputs][output.view_of], results[place])
+        if isinstance(results[place], LazyLogits):
+            tensor = results[place].sliced_again(attached)
         if tensor is None:
             before = {other: upstream[other] for other in output.upstream if other in upstream}
             edges = [each.stand_in for each in before.values()]

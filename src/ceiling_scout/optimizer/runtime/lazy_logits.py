@@ -1,7 +1,7 @@
 """Logits that are computed only if somebody reads them, from a copy of the weights as they were in the forward pass."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -55,6 +55,10 @@ class LazyLogits(Tensor):
 
     def detached_unread(self) -> "LazyLogits":
         return type(self)(lambda: self.detach(), self.shape, self.dtype, self.device)
+
+    def sliced_again(self, replacements: Mapping[int, Tensor]) -> Tensor | None:
+        """If it is a slice of a lazy tensor that has a replacement, by its id: the same slice of that."""
+        return None
 
     def _continued(self, make: Callable[[], Tensor]) -> Tensor:
         with torch.inference_mode(False), torch.enable_grad():  # whatever mode the first reader happens to be in
