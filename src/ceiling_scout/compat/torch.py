@@ -38,7 +38,6 @@ PRIVATE = {
     "exit_autocast": "torch.amp.autocast_mode._exit_autocast",
     "enabled_sdpa_backends": "torch.nn.attention._cur_sdpa_kernel_backends",
     "functorch_transforms_active": "torch._C._are_functorch_transforms_active",
-    "is_functorch_wrapped": "torch._C:_functorch.is_functorch_wrapped_tensor",
     # Dynamo's variables
     "UserFunctionVariable": "torch._dynamo.variables.functions.UserFunctionVariable",
     "TensorVariable": "torch._dynamo.variables.tensor.TensorVariable",

@@ -26,9 +26,9 @@ from ceiling_scout.optimizer.padding.subgraphs import with_ancestors
 from ceiling_scout.optimizer.padding.tokenwise import RESHAPES, index_by_dim, sizes_of
 from ceiling_scout.optimizer.patterns.whole_calls import whole_call
 
-_ELEMENTWISE = tokenwise.ELEMENTWISE | {
+_ELEMENTWISE = tokenwise.ELEMENTWISE | tokenwise.FILLED_LIKE | {
     *("ceil", "floor", "round", "floordiv", "floor_divide", "mod", "remainder", "iand", "ior", "xor", "copy", "fill"),
-    *("zeros_like", "ones_like", "full_like", "zero"),
+    "zero",
 }  # fmt: skip
 _REARRANGING = frozenset({"transpose", "swapaxes", "permute", "movedim", "t"})
 # The arguments that may hold a length, by place and by keyword.
@@ -123,19 +123,20 @@ class Exclusion:
     def _repeat_the_last_position(self, node: Node) -> None:
         """In `arange(length) < lengths`, filler would pass for padding, which a model may never have had to survive."""
         operands = [each for each in node.all_input_nodes if _has_tensors(each)]
-        counts = [each for each in operands if not self._filler.is_in(fx.example(each)) and _comes_from_data(each)]
-        if len(operands) != 2 or len(counts) != 1 or fx.is_float_tensor(counts[0]):
+        if len(operands) != 2:
             return
-        positions = operands[1 - operands.index(counts[0])]
-        if _comes_from_data(positions) or not self._is_unmerged(positions) or positions in written_by(node):
+        counts, positions = sorted(operands, key=lambda each: self._filler.is_in(fx.example(each)))
+        if self._filler.is_in(fx.example(counts)) or fx.is_float_tensor(counts) or positions in written_by(node):
+            return
+        if not self._is_unmerged(positions) or not _comes_from_data(counts) or _comes_from_data(positions):
             return
         runs, repeated = self._filler.runs(positions), positions
         with inserting_for(node):
-            for dim, run in ((dim, run) for dim, run in enumerate(runs) if run is not None):
-                last = fx.call(self._graph, "index_select", repeated, dim, self._filler.last(run, 1))
-                repeated = fx.call(
-                    self._graph, torch.where, self._filler.is_filler(run, len(runs) - 1 - dim), last, repeated
-                )
+            for dim, run in enumerate(runs):
+                if run is not None:
+                    last = fx.call(self._graph, "index_select", repeated, dim, self._filler.last(run, 1))
+                    is_filler = self._filler.is_filler(run, len(runs) - 1 - dim)
+                    repeated = fx.call(self._graph, torch.where, is_filler, last, repeated)
         node.replace_input_with(positions, repeated)
 
     def _broadcast(self, operands: Iterable[Node], runs: list[Any], skipped: int = 0) -> None:

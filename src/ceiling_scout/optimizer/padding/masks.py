@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Graph, Node
 
-from ceiling_scout.compat.torch import is_functorch_wrapped
+from ceiling_scout.compat.torch import has_storage
 from ceiling_scout.optimizer.fx import nodes as fx
 from ceiling_scout.optimizer.fx.effects import written_by
 from ceiling_scout.optimizer.padding.sdpa import arguments_of, attention_calls, only_adds_dims
@@ -85,7 +85,7 @@ def _can_run_ahead(mask: Node, written: list[Any]) -> bool:
         if not is_repeatable(node) or isinstance(fx.stored_tensor(node), torch.nn.Parameter):
             return False
         is_tensor = isinstance(value, torch.Tensor)
-        if is_tensor and is_functorch_wrapped(value):  # under `vmap`, which a part of the graph would not enter
+        if is_tensor and not has_storage(value):  # under `vmap`, which a part of the graph would not enter
             return False
         if is_tensor and (value.requires_grad or value.layout != torch.strided or fx.share_memory(written, value)):
             return False

@@ -29,17 +29,17 @@ class Obstacles:
         self.of_graph: str | None = None
         self.of_batch: str | None = None
         self._of_outputs: str | None = None
-        self.watched: tuple[Rewriter, int] | None = None  # with its count of graph runs, until the model's call ends
+        self._watched: tuple[Rewriter, int] | None = None  # with its count of graph runs, until the model's call ends
 
     def note_read_outputs(self) -> None:
         """The running graph's padded outputs are read, or bound to be. By whom shows when the model's call ends."""
         if self._of_outputs is None:
             self._of_outputs = _READ_OUTSIDE
             if rewriter := calling_rewriter():
-                self.watched = rewriter, rewriter.runs
+                self._watched = rewriter, rewriter.runs
 
     def end_call(self) -> None:
-        watched, self.watched = self.watched, None
+        watched, self._watched = self._watched, None
         if watched and watched[0].runs > watched[1]:
             self._of_outputs = _GRAPH_BREAK
 

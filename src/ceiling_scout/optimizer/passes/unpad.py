@@ -30,9 +30,10 @@ MAX_PLAIN_CALLS = 8  # odd batches in a packed stream that run as traced, before
 # Each call whose padding is read adds 1 to a score that fades with each call. Three in a row reach the limit.
 MAX_READ_SCORE, READ_SCORE_DECAY = 2.0, 0.75
 
-# Whether the model's call has a KV cache, and labels. A caller that brings a cache, as `generate` does, will read it.
+# A caller that brings a KV cache, as `generate` does, will read it.
+_FILLS_A_CACHE = ContextVar("fills_a_cache", default=False)
 # If a call has labels and its graph returns only padded tensors, the loss follows outside the trace, as TRL's does.
-_CACHE_AND_LABELS = ContextVar("cache_and_labels", default=(False, False))
+_HAS_LABELS = ContextVar("has_labels", default=False)
 
 
 class Unpad(Remedy):
@@ -48,14 +49,14 @@ class Unpad(Remedy):
 
     def wrap(self, forward: Runnable) -> Runnable:
         def noting_a_cache(*args: Any, **kwargs: Any) -> Any:
-            has_cache = any(hasattr(value, "get_seq_length") for value in kwargs.values())
-            entered = _CACHE_AND_LABELS.set((has_cache, kwargs.get("labels") is not None))
+            entered = _FILLS_A_CACHE.set(any(hasattr(value, "get_seq_length") for value in kwargs.values()))
+            labelled = _HAS_LABELS.set(kwargs.get("labels") is not None)
             try:
                 return forward(*args, **kwargs)
             finally:
-                _CACHE_AND_LABELS.reset(entered)
-                if self._obstacles.watched:
-                    self._obstacles.end_call()
+                _HAS_LABELS.reset(labelled)
+                _FILLS_A_CACHE.reset(entered)
+                self._obstacles.end_call()
 
         return noting_a_cache
 
@@ -125,7 +126,7 @@ class _Runner:
         if self._usage.reads >= MAX_READ_SCORE and not self._has_stopped:
             self._obstacles.note_read_outputs()
             self._stop('the padded positions of its outputs keep being read. With allow="padding" they are zeros')
-        will_be_read = self._packed.returns_padding and _CACHE_AND_LABELS.get()[0] and not PADDING_IS_UNREAD.get()
+        will_be_read = self._packed.returns_padding and _FILLS_A_CACHE.get() and not PADDING_IS_UNREAD.get()
         return not (self._has_stopped or will_be_read or DECODE_STEP.get() or is_capturing())
 
     def _pays(self, batch: Batch) -> bool:
@@ -133,7 +134,7 @@ class _Runner:
         packed, self._first_shape = self._packed, self._first_shape or batch.shape
         if PADDING_IS_UNREAD.get():
             return not batch.is_padded_on_the_right and (batch.bands in self.cores or len(self.cores) < MAX_CORES)
-        feeds_a_loss = packed.embeds and _CACHE_AND_LABELS.get()[1]  # one layer of a parted trace feeds the next
+        feeds_a_loss = packed.embeds and _HAS_LABELS.get()  # one layer of a parted trace feeds the next
         if batch.padding and packed.returns_padding and packed.returns_only_padded and not feeds_a_loss:
             self._obstacles.note_read_outputs()
             return False
