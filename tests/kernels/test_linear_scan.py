@@ -179,3 +179,15 @@ def test_gradients_through_more_than_two_to_the_31_values_of_state():
         return [each[-1:].clone() for each in torch.autograd.grad(delta(*leaves)[0], leaves, v[rows])]
 
     torch.testing.assert_close(gradients(slice(None)), gradients(slice(-1, None)))
+
+
+@pytest.mark.parametrize("used", [0, 1], ids=["output", "final state"])
+@pytest.mark.parametrize(("scan", "make"), [(delta, delta_inputs), (mamba, mamba_inputs)], ids=["delta", "mamba"])
+def test_what_reaches_only_an_unused_result_has_no_gradient(scan, make, used):
+    given = make(*SIZES[0], dtype=torch.float32)
+    found = []
+    for dtype in (torch.float32, torch.float64):  # float64 goes token by token, in plain PyTorch
+        leaves = [each.detach().to(dtype).requires_grad_() for each in given]
+        found.append(torch.autograd.grad(scan(*leaves)[used].sum(), leaves, allow_unused=True))
+    torch.testing.assert_close(*found, atol=2e-2, rtol=2e-2, check_dtype=False)
+    assert any(grad is None for grad in found[0]) == bool(used)

@@ -86,14 +86,20 @@ class _Scan(torch.autograd.Function):
     def forward(ctx: Any, *args: Any) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(*args[:NUM_TENSORS])
         ctx.options = args[NUM_TENSORS:]
+        ctx.set_materialize_grads(False)
         return forward_op(*args)
 
     @staticmethod
-    def backward(ctx: Any, grad_out: Tensor, grad_final: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_out: Tensor | None, grad_final: Tensor | None) -> tuple[Tensor | None, ...]:
         refuse_second_derivative("scan")
-        tensors = ctx.saved_tensors
-        grads = iter(backward_op(grad_out, grad_final, *tensors, *ctx.options))
-        return *[None if each is None else next(grads) for each in tensors], *[None] * len(ctx.options)
+        scan = Scan(*ctx.saved_tensors, *ctx.options)
+        # An optimizer skips a weight with no gradient, but decays one whose gradient is zero.
+        unreached = ("q", "skip") if grad_out is None else ()
+        grad_out = scan.v.new_zeros(scan.v.shape, dtype=scan.dtype) if grad_out is None else grad_out
+        grad_final = scan.v.new_zeros(scan.state_shape, dtype=torch.float32) if grad_final is None else grad_final
+        given = [name for name in Scan._fields[:NUM_TENSORS] if getattr(scan, name) is not None]
+        grads = dict(zip(given, backward_op(grad_out, grad_final, *scan), strict=True))
+        return tuple(None if name in unreached else grads.get(name) for name in Scan._fields)
 
 
 def _check(scan: Scan, in_place: bool) -> None:
