@@ -113,6 +113,7 @@ CAUSAL_CONV = Pattern("causal-conv", None, "causal-conv", None, FLOATS, max_widt
 CHAIN = Pattern("chain", "fusible-chain", "torch-compile")
 
 WRITTEN_OUT_ATTENTION = Pattern("written-out-attention", "written-out-attention", "library-attention")
+STRIDED_MASK = Pattern("strided-mask", None, "contiguous-mask")
 NEEDLESS_MASK = Pattern("needless-mask", "slow-attention-backend", "no-needless-mask")
 DROPOUT_ATTENTION = Pattern("dropout-attention", None, "dropout-attention", "attention", HALVES, widths=(64, 128))
 # Its weights need the range of float32's exponents. Narrower heads would be mostly padding.

@@ -20,6 +20,7 @@ PIPELINE = [
     "no-cudnn-attention",
     "tf32",
     "bf16-autocast",
+    "contiguous-mask",
     "library-attention",
     "batch-norm-fold",
     "channels-last",

@@ -10,7 +10,8 @@ from ceiling_scout.optimizer.fx import nodes as fx
 from ceiling_scout.optimizer.fx import probe
 from ceiling_scout.optimizer.fx.effects import is_ever_written
 
-_REPEATABLE = fx.CASTS | {"getitem", "unsqueeze", "view", "reshape", "bool", "invert", "logical_not", "eq", "ne"}
+_REPEATABLE = fx.CASTS | {"getitem", "unsqueeze", "view", "reshape"}
+_REPEATABLE |= {"bool", "invert", "logical_not", "eq", "ne", "where"}
 _PLACE_OF_VALUE = {"tensor": 0, "scalar_tensor": 0, "full": 1}
 
 
@@ -34,7 +35,8 @@ def is_same_value(one: Any, other: Any) -> bool:
         return True
     if isinstance(one, Node) and isinstance(other, Node):
         alike = fx.op_name(one) in _REPEATABLE and one.target == other.target and one.kwargs == other.kwargs
-        return alike and is_same_value(one.args, other.args)
+        tracked = [getattr(fx.example(each), "requires_grad", False) for each in (one, other)]
+        return alike and tracked[0] == tracked[1] and is_same_value(one.args, other.args)
     if isinstance(one, tuple | list) and isinstance(other, tuple | list):
         return type(one) is type(other) and len(one) == len(other) and all(map(is_same_value, one, other))
     return type(one) is type(other) and bool(one == other)

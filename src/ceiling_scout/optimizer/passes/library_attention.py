@@ -65,7 +65,7 @@ def _replace(graph: GraphModule, site: AttentionSite, masks: _Masks) -> None:
             operands = fx.call(graph, masked_operands, q, k, v, shifted)
             seeing, values, mask = (fx.call(graph, operator.getitem, operands, index) for index in range(3))
             result = fx.call(graph, F.scaled_dot_product_attention, seeing, k, values, attn_mask=mask, **options)
-            result = fx.call(graph, blind_queries, result, q, k, v, shifted, site.scale)
+            result = fx.call(graph, blind_queries, result, q, k, v, shifted, site.scale, math.nan)
         else:
             result = fx.call(graph, F.scaled_dot_product_attention, q, k, v, attn_mask=None, **options)
         if len(fx.shape(end)) == 3:

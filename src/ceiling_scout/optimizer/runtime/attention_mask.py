@@ -1,7 +1,8 @@
-"""The masks of written-out attention as one bias for the library, with eager's results where a query sees no key.
+"""Attention's masks as one bias for the library's fused kernels, with eager's results where a query sees no key.
 
 Such a query is blind: its scores were overwritten, or lost in rounding beside a huge bias. It weighs the keys that are
-hidden least, all alike. If they are all at minus infinity, the row is empty, and NaN.
+hidden least, all alike. If they are all at minus infinity, the row is empty: NaN where attention is written out,
+and zero in the library's math backend.
 """
 
 import json
@@ -14,6 +15,7 @@ from torch import Tensor
 from ceiling_scout.kernels.runtime.library import needs_grad
 from ceiling_scout.optimizer.fx.ops import graph_op
 
+_USUAL_SCORE = 256  # at most
 _LOST_SPACING = 32  # between neighbouring floats: no usual score moves a sum so coarse
 
 
@@ -52,7 +54,19 @@ def shifted_mask(
     weights = [torch.where(blind & (gate > 0), mask.detach().softmax(-1) * gate, 0).to(dtype)] if trains else []
     mask = _NanGradient.apply(mask, empty) if needs_grad(mask) else mask
     lowest = torch.finfo(dtype).min / 2  # the kernels multiply it by log2(e)
-    return [torch.where(empty, 0, mask - peak).clamp_min(lowest).to(dtype), blind, empty, *weights]
+    return [torch.where(empty, 0, mask - peak).clamp_min(lowest).to(dtype).contiguous(), blind, empty, *weights]
+
+
+@graph_op
+def contiguous_mask(mask: Tensor, dtype: torch.dtype, trains: bool) -> list[Tensor]:
+    """As `shifted_mask`, for a mask that the math backend would have added in float32."""
+    mask = (mask.to(dtype) if torch.is_autocast_enabled(mask.device.type) else mask).contiguous()
+    peak = mask.detach().amax(-1, keepdim=True)
+    mask = torch.where(empty := peak == -math.inf, 0, mask)
+    shifted, blind, _, *weights = shifted_mask([mask], '[["add", 1, 4, "float32"]]', None, dtype, mask.device, trains)
+    if mask.dtype == dtype:  # shifting rounds it, so that is only for rows that need it
+        shifted = torch.where(peak.abs() > _USUAL_SCORE, shifted, mask)
+    return [shifted, blind, empty, *weights]
 
 
 @graph_op
@@ -64,12 +78,14 @@ def masked_operands(q: Tensor, k: Tensor, v: Tensor, shifted: list[Tensor]) -> t
 
 
 @graph_op
-def blind_queries(result: Tensor, q: Tensor, k: Tensor, v: Tensor, shifted: list[Tensor], scale: float) -> Tensor:
-    """The library's result with NaN in the empty rows, and with the gradient that passes through an added mask."""
+def blind_queries(
+    result: Tensor, q: Tensor, k: Tensor, v: Tensor, shifted: list[Tensor], scale: float, fill: float
+) -> Tensor:
+    """The library's result with `fill` in the empty rows, and with the gradient that passes through an added mask."""
     _, _, empty, *weights = shifted
     if weights and needs_grad(q, k):
-        return _BlindQueries.apply(result, q, k, v, empty, weights[0], scale)
-    return result.masked_fill(empty, math.nan)
+        return _BlindQueries.apply(result, q, k, v, empty, weights[0], scale, fill)
+    return result.masked_fill(empty, fill)
 
 
 class _NanGradient(torch.autograd.Function):
@@ -91,11 +107,12 @@ class _BlindQueries(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, result: Tensor, q: Tensor, k: Tensor, v: Tensor, empty: Tensor, weights: Tensor, scale: float
-    ) -> Tensor:
+        ctx: Any, result: Tensor, q: Tensor, k: Tensor, v: Tensor, empty: Tensor, weights: Tensor, scale: float,
+        fill: float,
+    ) -> Tensor:  # fmt: skip
         ctx.save_for_backward(result, q, k, v, empty, weights)
         ctx.scale = scale
-        return result.masked_fill(empty, math.nan)
+        return result.masked_fill(empty, fill)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -105,4 +122,4 @@ class _BlindQueries(torch.autograd.Function):
         scores = (grad @ v.mT - (grad * result).sum(-1, keepdim=True).to(v.dtype)) * weights
         grad_q = scores @ k * scale if ctx.needs_input_grad[1] else None
         grad_k = scores.mT @ q * scale if ctx.needs_input_grad[2] else None
-        return grad, grad_q, grad_k, None, None, None, None
+        return grad, grad_q, grad_k, None, None, None, None, None
