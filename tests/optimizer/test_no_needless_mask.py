@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from kernel_checks import assert_close_as_eager
 from padded_batches import Dispatched, texts
 from rewriting import Function
-from small_models import DEVICE, bert, decoder, tokens
+from small_models import DEVICE, bert, decoder, remedied, tokens
 
 from ceiling_scout.optimizer.padding import mask_reader
 from ceiling_scout.optimizer.padding.masks import FULL, Band
@@ -150,3 +150,16 @@ def test_what_is_read_from_a_mask_rebuilds_it(runs, band, flips):
         kept = np.ones(len(mask), bool) if found.kept is None else found.kept[0]
         sequence = np.zeros(len(mask)) if found.starts is None else found.starts[0].cumsum()
         assert (mask_of(sequence, kept, found.band) == mask)[kept].all()
+
+
+@torch.no_grad()
+def test_where_every_batch_needs_its_mask_it_is_dropped_with_no_new_build_and_stops_waiting(waits):
+    model, batch = bert(torch.float32).eval(), texts([9, 4])
+    forward, _ = remedied(model, ["no-needless-mask", "fused-norm"])
+    model(**batch)
+    assert (forward.remedies[0].summary(), len(waits)) == (None, 1)
+    assert "every batch needed" in forward.remedies[0].obstacle()
+    assert forward.keep_only(["fused-norm"])
+    for batch in (texts([8, 3]), texts([6, 6])):
+        torch.testing.assert_close(model(**batch)[0], forward.original(**batch)[0])
+    assert (forward.rewriter.builds, len(waits)) == (1, 1)

@@ -46,7 +46,7 @@ class Rewriter:
     built: dict[tuple[GraphModule, Any], Runnable] = field(default_factory=dict)
     prepare: Callable[[GraphModule], None] | None = None  # a check's own edit, ahead of the remedies
     rewritten: list[GraphModule] | None = None  # set to collect the graphs that the remedies leave
-    involved: set[Remedy] = field(default_factory=set)  # those that run on each call of something built
+    involved: set[Remedy] = field(default_factory=set)  # those that act on each call of something built
     runs: int = 0
     builds: int = 0
 
@@ -143,7 +143,7 @@ def _build(graph: GraphModule, remedies: Sequence[Remedy], rewriter: Rewriter) -
         derived, run = DerivedInputs(graph), with_real_checkpoints(graph).forward
         for remedy in remedies:
             built = remedy.build(run, graph, [*examples, *derived.examples])
-            if built is not run and not remedy.acts_from_outside:
+            if built is not run:
                 rewriter.involved.add(remedy)
             run = built
         let_go_of_weights(graph, unchanged)

@@ -45,9 +45,11 @@ class RemediedForward:
 
     def keep_only(self, names: Collection[str]) -> bool:
         """Drop remedies that have done nothing. False if what is built cannot do without one."""
-        if any(remedy.name not in names for remedy in self.rewriter.involved):
+        if any(remedy.name not in names and not remedy.goes_idle for remedy in self.rewriter.involved):
             return False
-        self.remedies[:] = [remedy for remedy in self.remedies if remedy.name in names]
+        for remedy in self.remedies:
+            remedy.is_dropped = remedy.name not in names
+        self.remedies[:] = [remedy for remedy in self.remedies if not remedy.is_dropped]
         self._wrap()
         return True
 

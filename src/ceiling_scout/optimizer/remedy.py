@@ -24,7 +24,7 @@ class Remedy:
     repairs_tracing: ClassVar[bool] = False  # works around a Dynamo regression, so it gains nothing alone
     compiles: ClassVar[bool] = False  # generates its own code for whatever the others leave; slow, so tried last
     for_uneven_batches: ClassVar[bool] = False  # it gains nothing where shapes recur
-    acts_from_outside: ClassVar[bool] = False  # what its `build` adds is idle unless it is installed
+    goes_idle: ClassVar[bool] = False  # what it has built does, once it is dropped, so nothing need be built again
     only_launches: ClassVar[bool] = False  # it changes no kernel, so it serves a graph too small for the others
     saves_memory: ClassVar[bool] = False  # so it stays unless the step is faster without it
     holds_memory: ClassVar[bool] = False  # between steps, so it must gain more than it raises the peak
@@ -38,6 +38,7 @@ class Remedy:
 
     num_matches = 0
     before_a_compiler = False
+    is_dropped = False  # by a search, for having done nothing
     strict = False  # in a search, where a failure must be raised and not stepped around
     options: Mapping[str, Any] = MappingProxyType({})  # as in the plan
     optimizer: torch.optim.Optimizer | None = None

@@ -30,8 +30,9 @@ class NoNeedlessMask(Remedy):
     name = "no-needless-mask"
     repairs_tracing = True
     redraws = True  # another attention kernel lays out its dropout otherwise
+    goes_idle = True
 
-    _graphs = 0
+    _has_read = False
 
     def dispatch(self, graph: GraphModule, build: Build) -> Runnable | None:
         if DECODE_STEP.get() or not (attention_calls(graph.graph) or checkpoints_in(graph)):
@@ -40,26 +41,30 @@ class NoNeedlessMask(Remedy):
         masks = list(dict.fromkeys(find_masks(flat.graph).values()))
         if not masks:
             return None
-        self._graphs += 1
         if all(not mask.operands and mask.band in (FULL, CAUSAL) for mask in masks):
+            self.num_matches += 1
             return build(_without_masks(graph, tuple(mask.band for mask in masks)))
-        return _Variants(graph, flat, masks, build)
+        self._has_read = True
+        return _Variants(self, graph, flat, masks, build)
 
     def summary(self) -> str | None:
-        return "an attention mask is built only for batches that need one" if self._graphs else None
+        return "an attention mask is built only for batches that need one" if self.num_matches else None
+
+    def obstacle(self) -> str | None:
+        return "every batch needed its attention mask" if self._has_read else None
 
 
 class _Variants:
-    def __init__(self, graph: GraphModule, flat: GraphModule, masks: list[Mask], build: Build) -> None:
-        self._graph, self._build = graph, build
+    def __init__(self, remedy: Remedy, graph: GraphModule, flat: GraphModule, masks: list[Mask], build: Build) -> None:
+        self._remedy, self._graph, self._build = remedy, graph, build
         self._inputs = list(flat.graph.find_nodes(op="placeholder"))
         self._reader = MaskReader(flat, masks)
         self._masked: Verdicts = (None,) * len(masks)
         self._built: dict[Verdicts, Runnable] = {}
 
     def __call__(self, *args: Any) -> Any:
-        reading = READING.get()
-        if reading is None and not DECODE_STEP.get():
+        reading = None if self._remedy.is_dropped else READING.get()
+        if reading is None and not (DECODE_STEP.get() or self._remedy.is_dropped):
             reading = self._reader.read(dict(zip(self._inputs, args, strict=True)))
         verdicts = tuple(each and each.unmasked for each in reading) if reading else self._masked
         if verdicts not in self._built:
@@ -68,6 +73,7 @@ class _Variants:
             is_masked = verdicts == self._masked
             variant = fx.copy_of(self._graph) if is_masked else _without_masks(self._graph, verdicts)
             self._built[verdicts] = self._build(variant)
+            self._remedy.num_matches += not is_masked
         return self._built[verdicts](*args)
 
 

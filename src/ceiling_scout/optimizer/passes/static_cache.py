@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 class StaticCache(Remedy):
     name = "static-cache"
-    acts_from_outside = True
+    goes_idle = True
     unfit_for_fsdp = WEIGHTS_MOVE
 
     decoder: "Decoder | None" = None
