@@ -62,15 +62,18 @@ def assert_near(found, expected):
 
 @pytest.mark.parametrize("name", CONFIGS)
 @torch.no_grad()
-def test_one_trace_serves_any_length(name):
+def test_one_trace_serves_any_length_with_no_copy_for_a_layout(name, monkeypatch, capsys):
+    monkeypatch.setenv("CEILING_SCOUT_PRINT_GRAPHS", "1")
     forward, _ = remedied(model := hybrid(name), REMEDIES)
     for ids in tokens(2, 11), tokens(2, 16):
         assert_near(model(ids, use_cache=False).logits, forward.original(ids, use_cache=False).logits)
     assert all(remedy.summary() for remedy in forward.remedies) and len(forward.tracer.graphs) == 1
+    assert "scout.scan." in (printed := capsys.readouterr().err) and "in_memory_order" not in printed
 
 
 @pytest.mark.parametrize("name", ["mamba2", "qwen3_5"])
-def test_gradients_with_checkpointing(name):
+def test_gradients_with_checkpointing(name, monkeypatch, capsys):
+    monkeypatch.setenv("CEILING_SCOUT_PRINT_GRAPHS", "1")
     model, ids = hybrid(name).train(), tokens(2, 19)
     model.gradient_checkpointing_enable()
     forward, _ = remedied(model, REMEDIES)
@@ -80,7 +83,7 @@ def test_gradients_with_checkpointing(name):
     )
     for pair in zip(found, expected, strict=True):
         assert_near(*pair)
-    assert all(remedy.summary() for remedy in forward.remedies)
+    assert all(remedy.summary() for remedy in forward.remedies) and "in_memory_order" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", ["mamba2", "qwen3_5"])
@@ -91,8 +94,9 @@ def test_decoding_updates_the_state_in_place(name, monkeypatch, capsys):
     expected = model.generate(ids, **options)
     remedied(model, REMEDIES)
     assert_near(torch.stack(model.generate(ids, **options).logits), torch.stack(expected.logits))
-    step = capsys.readouterr().err.split("class ")[-1]
+    step = (printed := capsys.readouterr().err).split("class ")[-1]
     assert "scout.scan_." in step and "scout.short_conv_." in step and "as_written" not in step
+    assert "in_memory_order" not in printed
     assert "nn.softplus(" not in step and "repeat_interleave(2" not in step
     assert ".clone()" not in step.partition("scout.scan_.")[0].partition("scout.short_conv_.")[2]
 

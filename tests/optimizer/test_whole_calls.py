@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from kernel_checks import random
+from rewriting import rewritten
 from small_models import remedied
 
 from ceiling_scout.optimizer.patterns.whole_calls import whole_call
@@ -116,3 +117,85 @@ def test_a_second_derivative_comes_from_the_function_itself():
         (grad,) = torch.autograd.grad(run(taps, signal).sum(), taps, create_graph=True)
         results.append(torch.autograd.grad(grad.square().sum(), taps))
     torch.testing.assert_close(*results)
+
+
+def shifted_sums(taps, signal):
+    """Its result has the order in memory that `signal` has."""
+    total = signal * taps[:, -1:]
+    for lag in range(1, taps.shape[1]):
+        total = total + F.pad(signal, (lag, 0))[..., :-lag] * taps[:, -1 - lag, None]
+    return total
+
+
+def viewing(taps, signal):
+    rows = F.pad(signal.view(-1, signal.shape[-1]), (taps.shape[1] - 1, 0))
+    return F.conv1d(rows.view(*signal.shape[:2], -1), taps[:, None], groups=len(taps))
+
+
+def heads_first(left, step, inputs, right, rates):
+    return recurrence(left, step, inputs, right, rates).transpose(1, 2).contiguous().transpose(1, 2)
+
+
+def past_a_break(x):
+    torch._dynamo.graph_break()
+    return x.view(-1)
+
+
+def written_copy(x):
+    return x.mT.contiguous().mul_(2).sum() + x.sum()
+
+
+READERS = {
+    "returned": lambda x: x,
+    "transposed": lambda x: x.mT,
+    "scaled": lambda x: x * 2,
+    "viewed": lambda x: x.view(-1).sin(),
+    "viewed after an op": lambda x: x.sin().view(-1),
+    "viewed past a break": past_a_break,
+    "asked": lambda x: x.sum() * x.is_contiguous(),
+    "strided": lambda x: x.as_strided((5,), (2,)).sin(),
+    "a copy is written to": written_copy,
+    "viewed by a whole call": lambda x: viewing(x.new_ones(6, 2), x),
+}
+
+
+def assert_laid_out_as_eager(function, remedy, *given):
+    forward = rewritten(function, remedy)
+    try:
+        found, expected = forward(*given), function(*given)
+        assert any(whole_call(node) for graph in forward.tracer.graphs for node in graph.graph.nodes)
+    finally:
+        forward.forget()
+    torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-3, check_stride=True)
+    return forward.remedies[0].summary()
+
+
+@pytest.mark.parametrize("remedy", ["causal-conv", "linear-scan"])
+@pytest.mark.parametrize("read", READERS.values(), ids=READERS)
+def test_a_convolution_has_eagers_strides_wherever_they_show(read, remedy):
+    given = random(6, 3).requires_grad_(), random(2, 6, 9)
+    summary = assert_laid_out_as_eager(lambda *each: read(convolve(*each)), remedy, *given)
+    assert bool(summary) == (remedy == "causal-conv")
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_strides_that_follow_the_input(is_transposed):
+    signal = random(2, 9, 6).mT if is_transposed else random(2, 6, 9)
+    assert assert_laid_out_as_eager(lambda *each: shifted_sums(*each), "causal-conv", random(6, 3), signal)
+
+
+@pytest.mark.parametrize("read", [lambda x: x, lambda x: x.transpose(1, 2).view(-1)], ids=["returned", "viewed"])
+def test_a_scan_has_eagers_strides(read):
+    left, right = random(2, 2, 5, 3, 8)
+    given = left, random(2, 5, 3), random(2, 5, 3, 4), right, -random(3).abs()
+    assert assert_laid_out_as_eager(lambda *each: read(heads_first(*each)), "linear-scan", *given)
+
+
+@pytest.mark.parametrize(
+    ("read", "copies"),
+    [(lambda x: x.mT.contiguous(), 0), (lambda x: (x.transpose(1, 2) * 2).view(2, 9, 2, 3).sum(), 0), (torch.sin, 1)],
+)
+def test_a_copy_is_made_only_where_the_strides_show(read, copies, monkeypatch, capsys):
+    monkeypatch.setenv("CEILING_SCOUT_PRINT_GRAPHS", "1")
+    assert assert_laid_out_as_eager(lambda *each: read(convolve(*each)), "causal-conv", random(6, 3), random(2, 6, 9))
+    assert capsys.readouterr().err.count("scout.in_memory_order.") == copies

@@ -1,6 +1,6 @@
 """Strides: giving a result the memory order that its readers expect, and whether it may be a slice of a wider one."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from ceiling_scout.compat.torch import enable_python_dispatcher
+from ceiling_scout.compat.torch import enable_python_dispatcher, tree_leaves
 from ceiling_scout.optimizer.fx import nodes as fx
-from ceiling_scout.optimizer.fx.effects import no_side_effects_between, written_by
+from ceiling_scout.optimizer.fx.effects import is_ever_written, is_written, no_side_effects_between, written_by
 from ceiling_scout.optimizer.fx.ops import graph_op
 
 _READS_THE_LAYOUT = ("strid", "storage", "is_contiguous", "data_ptr")
@@ -30,6 +30,73 @@ def views_if_laid_out_as(start: Node, value: Any) -> dict[Node, Any] | None:
                 return None
             waiting.update(node.users)
     return values
+
+
+def examples_if_laid_out_as(start: Node, value: Any) -> dict[Node, Any] | None:
+    """New examples for `start` and all that views it or inherits its strides. None if the program could tell."""
+    values, waiting = {start: value}, set(start.users)
+    while waiting:
+        waiting.remove(node := min(waiting))
+        sources = [each for each in node.all_input_nodes if each in values]
+        if node.op == "output":
+            is_hidden = all(_may_be_returned(each, values) for each in sources)
+        elif hasattr(node.target, "whole_call"):  # the function may take views, and was probed in the plain order
+            is_hidden = all(_has_the_plain_order(values[each]) for each in sources)
+        elif not (_is_transpose(node) or _only_reads(node, values)):
+            return None
+        elif written_by(node) or not (old := _tensors_in(fx.example(node))):
+            continue
+        else:
+            no_autocast = torch.autocast("cuda" if value.is_cuda else "cpu", enabled=False)
+            with torch.set_grad_enabled(any(each.grad_fn for each in old)), no_autocast:
+                new = _tensors_in(result := evaluate(node, values, value.fake_mode))
+            is_view = any(fx.share_memory([values[source] for source in sources], each) for each in new)
+            if not is_view and list(map(_strides, new)) == list(map(_strides, old)):
+                continue
+            is_hidden = [each.dtype for each in new] == [each.dtype for each in old]  # so it did not fail, either
+            values[node] = result
+            waiting.update(node.users)
+        if not is_hidden:
+            return None
+    # Strides decide whether `reshape` and `contiguous` copy, which a write would show.
+    return None if any(is_ever_written(node) and is_written(node) for node in values) else values
+
+
+def _may_be_returned(node: Node, values: dict[Node, Any]) -> bool:
+    """With the strides that it had, and on memory that nothing else reads: the caller may write to it."""
+    new, old = values[node], fx.example(node)
+    if not isinstance(new, Tensor) or _strides(new) != _strides(old):
+        return False
+    return all(len(other.users) == 1 for other, each in values.items() if fx.share_memory(each, new))
+
+
+def _is_transpose(node: Node) -> bool:
+    return node.target is getattr and node.args[1] in ("T", "mT")
+
+
+def _tensors_in(value: Any) -> list[Tensor]:
+    return [each for each in tree_leaves(value) if isinstance(each, Tensor)]
+
+
+def _wide_dims(x: Tensor) -> list[int]:
+    return [dim for dim, size in enumerate(x.shape) if fx.size_hint(size) != 1]
+
+
+def _strides(x: Tensor) -> list[int]:
+    return [fx.size_hint(x.stride()[dim]) for dim in _wide_dims(x)]
+
+
+def _has_the_plain_order(x: Tensor) -> bool:
+    return memory_order(x, _wide_dims(x)) == _wide_dims(x)
+
+
+def have_one_order(x: Tensor, other: Tensor) -> bool:
+    """Of two tensors of one shape."""
+    return memory_order(x, _wide_dims(other)) == memory_order(other, _wide_dims(other))
+
+
+def is_dense_in(x: Tensor, order: Sequence[int]) -> bool:
+    return x.permute(order).is_contiguous()
 
 
 def _only_reads(node: Node, views: dict[Node, Any]) -> bool:
@@ -72,7 +139,7 @@ def order_of_rows(node: Node) -> list[int] | None:
     if x.is_contiguous():
         return list(range(x.ndim))
     order = [*memory_order(x, range(x.ndim - 1)), x.ndim - 1]
-    return order if x.permute(order).is_contiguous() else None
+    return order if is_dense_in(x, order) else None
 
 
 def memory_order(x: Tensor, dims: Collection[int]) -> list[int]:

@@ -7,7 +7,7 @@ import torch
 from torch.fx import Node
 
 from ceiling_scout.optimizer.fx import nodes as fx
-from ceiling_scout.optimizer.fx.layout import in_memory_order, memory_order
+from ceiling_scout.optimizer.fx.layout import have_one_order, in_memory_order, memory_order
 
 
 @contextmanager
@@ -31,8 +31,7 @@ def substitute(old: Node, new: Node) -> None:
     with inserting_for(old, before=new.next):
         if fx.example(new).dtype != expected.dtype:
             new = cast(new, expected.dtype)
-        wide = [dim for dim, size in enumerate(expected.shape) if fx.size_hint(size) != 1]
-        if memory_order(fx.example(new), wide) != memory_order(expected, wide):
+        if not have_one_order(fx.example(new), expected):
             new = fx.call(old.graph, in_memory_order, new, memory_order(expected, range(expected.ndim)))
     new.meta["example_value"] = expected  # the examples of its views share this one's memory
     old.replace_all_uses_with(new)

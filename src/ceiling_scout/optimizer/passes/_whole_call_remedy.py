@@ -3,12 +3,14 @@
 import functools
 from typing import Any
 
+from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from ceiling_scout.compat.dynamo_calls import SYMBOLS
 from ceiling_scout.compat.torch import require_symbols
 from ceiling_scout.optimizer.fx import nodes as fx
-from ceiling_scout.optimizer.fx.replace import inserting_for
+from ceiling_scout.optimizer.fx.layout import examples_if_laid_out_as, have_one_order
+from ceiling_scout.optimizer.fx.replace import inserting_for, substitute
 from ceiling_scout.optimizer.passes._kernel_remedy import KernelRemedy
 from ceiling_scout.optimizer.patterns.whole_calls import WholeCall, whole_call
 
@@ -25,17 +27,23 @@ class WholeCallRemedy(KernelRemedy):
 
 
 def _replace(node: Node, whole: WholeCall) -> None:
-    is_tuple = isinstance(whole.dtypes, tuple)
-    parts: list[tuple[Node, Any]] = [(user, user.args[1]) for user in node.users] if is_tuple else [(node, 0)]
+    parts: list[tuple[Node, Any]] = [(user, user.args[1]) for user in node.users] if whole.is_tuple else [(node, 0)]
     if not (tensors := [part for part, _ in parts if fx.is_float_tensor(part)]):
         return
     with inserting_for(tensors[0], before=node):
         results = whole.lowered(functools.partial(_call, node), node.args)
     for part, index in parts:
         if part in tensors:
-            results[index].meta["example_value"] = fx.example(part)  # the examples of its views share this one's memory
-            part.replace_all_uses_with(results[index])
+            _allow_our_layout(part, fx.example(results[index]))
+            substitute(part, results[index])
     fx.remove({node, *(part for part, _ in parts)})
+
+
+def _allow_our_layout(part: Node, ours: Tensor) -> None:
+    """Where nothing can tell, as when a convolution is transposed for a scan. Elsewhere `substitute` makes a copy."""
+    if not have_one_order(ours, fx.example(part)):
+        for node, value in (examples_if_laid_out_as(part, ours) or {}).items():
+            node.meta["example_value"] = value
 
 
 def _call(place: Node, target: object, first: Node, *rest: object) -> Node:

@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Callable, Mapping
 from types import CodeType, FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ceiling_scout.compat.torch import FakeTensorMode, tree_leaves, unset_fake_temporarily
+from ceiling_scout.optimizer.fx.layout import memory_order
 from ceiling_scout.optimizer.fx.probe import probing
 from ceiling_scout.optimizer.patterns.recurrences import Guess, Match, call_now
 
@@ -113,18 +114,31 @@ def _agree(found: Tensor, expected: Tensor) -> bool:
     return found.shape == expected.shape and bool((found - expected).norm() <= TOLERANCE * expected.norm())
 
 
+class Kind(NamedTuple):
+    dtype: torch.dtype
+    order: tuple[int, ...]  # of the dimensions in memory, outermost first
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Kind":
+        return cls(tensor.dtype, tuple(memory_order(tensor, range(tensor.ndim))))
+
+
 @functools.lru_cache(maxsize=1024)
-def result_dtypes(
-    function: FunctionType, constants: tuple[tuple[str, Any], ...], guess: Guess, dtypes: tuple[torch.dtype, ...],
+def result_kinds(
+    function: FunctionType, constants: tuple[tuple[str, Any], ...], guess: Guess, kinds: tuple[Kind, ...],
     device: torch.device, _: Any,
-) -> Any:  # fmt: skip
-    """The function's result, with a dtype for each tensor. The last argument is the state of autocast."""
+) -> tuple[tuple[Kind | None, ...], bool]:  # fmt: skip
+    """For each of the function's results; and whether it returns a tuple. The last argument is autocast's state."""
     sizes = dict(guess.sizes)
     sizes["l"] = sizes["l"] or 2
     with unset_fake_temporarily(), FakeTensorMode(), torch.no_grad():
-        tensors = {
-            name: torch.empty([sizes[dim] for dim in guess.form.roles[role].lower()], dtype=dtype, device=device)
-            for (role, name), dtype in zip(guess.names, dtypes, strict=True)
-        }
-        result = function(**tensors, **dict(constants))
-    return tuple(getattr(each, "dtype", None) for each in result) if type(result) is tuple else result.dtype
+        tensors = {}
+        for (role, name), (dtype, order) in zip(guess.names, kinds, strict=True):
+            shape = [sizes[dim] for dim in guess.form.roles[role].lower()]
+            tensors[name] = torch.empty_permuted(shape, order, dtype=dtype, device=device)
+        try:
+            result = function(**tensors, **dict(constants))
+        except (RuntimeError, ValueError):  # a view that needs sizes of 1, as the real call has and a probe has not
+            result = function(**{name: each.contiguous() for name, each in tensors.items()}, **dict(constants))
+    is_tuple = type(result) is tuple
+    return tuple(None if each is None else Kind.of(each) for each in (result if is_tuple else [result])), is_tuple

@@ -1,7 +1,8 @@
 """Keep each call of a scan or causal convolution whole in the trace, as one node that calls the model's function.
 
 Traced into, a scan's loop over chunks would make a long graph that holds for one length. This way the graph as traced
-still runs the model's own code, and a pass swaps that node for our kernel.
+still runs the model's own code, and a pass swaps that node for our kernel. The node's results lie in memory in
+the order of the function's own, so the trace sees what eager code does.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,7 +18,7 @@ from torch.fx import Node
 from ceiling_scout.compat.dynamo_calls import SYMBOLS, TracedCall, intercepting_calls
 from ceiling_scout.compat.torch import FakeTensor, require_symbols
 from ceiling_scout.kernels.runtime.device import can_launch
-from ceiling_scout.optimizer.fx.layout import writable
+from ceiling_scout.optimizer.fx.layout import in_memory_order, is_dense_in
 from ceiling_scout.optimizer.patterns import call_probes, recurrences
 from ceiling_scout.optimizer.patterns.pure_functions import helpers_if_pure
 from ceiling_scout.utils.errors import MissingSymbol
@@ -29,22 +30,26 @@ class WholeCall:
     constants: dict[str, Any]
     names: dict[str, str]  # each role's parameter, in the order of the node's arguments
     match: recurrences.Match
-    dtypes: Any  # shaped as the function's result
+    kinds: tuple[call_probes.Kind | None, ...]  # of the function's results
+    is_tuple: bool
 
     def lowered(self, call: recurrences.Call, tensors: Sequence[Any]) -> list[Any]:
-        """The function's results from our kernel, with None where it has None."""
-        dtypes = self.dtypes if isinstance(self.dtypes, tuple) else (self.dtypes,)
+        """The function's results from our kernel, in the kernel's layout, with None where it has None."""
+        dtypes = [kind and kind.dtype for kind in self.kinds]
         operands = dict(zip(self.names, tensors, strict=True))
         results = iter(self.match.form.lower(call, operands, self.match, next(filter(None, dtypes))))
         return [dtype and call("to", next(results), dtype) for dtype in dtypes]
 
     def as_written(self, tensors: Sequence[Tensor]) -> list[Tensor | None]:
-        """Laid out in memory as our kernels' results are, since the trace has seen those."""
         result = self.function(**dict(zip(self.names.values(), tensors, strict=True)), **self.constants)
-        results = result if isinstance(result, tuple) else (result,)
-        if "weight" in self.names:
-            return [None if each is None else writable(each.mT.contiguous().mT) for each in results]
-        return [None if each is None else each.contiguous() for each in results]
+        return list(result) if self.is_tuple else [result]
+
+    def laid_out(self, results: Sequence[Any]) -> list[Tensor | None]:
+        """Dense, and in the function's own order."""
+        return [
+            each if kind is None or is_dense_in(each, kind.order) else in_memory_order(each, list(kind.order))
+            for each, kind in zip(results, self.kinds, strict=True)
+        ]
 
 
 def whole_call(node: Node) -> WholeCall | None:
@@ -77,11 +82,11 @@ def _intercept(call: TracedCall) -> Any:
         return None
     for module, name in helpers:
         call.guard_global(module, name)
-    device, given_dtypes = next(iter(tensors.values())).device, tuple(each.dtype for each in tensors.values())
+    device, kinds = next(iter(tensors.values())).device, tuple(map(call_probes.Kind.of, tensors.values()))
     autocast = torch.is_autocast_enabled(device.type), torch.get_autocast_dtype(device.type)
-    dtypes = call_probes.result_dtypes(call.function, constants, guess, given_dtypes, device, (autocast, depends_on))
+    results = call_probes.result_kinds(call.function, constants, guess, kinds, device, (autocast, depends_on))
     names = dict(sorted(guess.names, key=lambda pair: pair[0] != "state"))  # what a node writes to comes first
-    return call.as_node(_target(WholeCall(call.function, given, names, match, dtypes)), list(names.values()))
+    return call.as_node(_target(WholeCall(call.function, given, names, match, *results)), list(names.values()))
 
 
 def _hashable(constants: dict[str, Any]) -> tuple[tuple[str, Any], ...] | None:
@@ -100,7 +105,8 @@ def _target(whole: WholeCall) -> Callable[..., Any]:
             results = whole.lowered(recurrences.call_now, tensors)
             if whole.match.writes:
                 torch.autograd.graph.increment_version(tensors[0])
-        return tuple(results) if isinstance(whole.dtypes, tuple) else results[0]
+        results = whole.laid_out(results)
+        return tuple(results) if whole.is_tuple else results[0]
 
     target.__name__ = f"{whole.match.form.name}_as_written" + "_" * whole.match.writes
     target.whole_call = whole  # type: ignore[attr-defined]
