@@ -73,6 +73,30 @@ def test_whoever_looks_sees_clipped_gradients(before, after, waits):
     assert set(job.waited) == {waits}
 
 
+MAKERS = {
+    "by place": lambda weight: nn.Parameter(weight, False),
+    "by name": lambda weight: nn.Parameter(data=weight),
+    "of a subclass": lambda weight: Tagged(weight),
+    "of its own type": lambda weight: type(weight)(weight.data, requires_grad=False),
+}
+
+
+class Tagged(nn.Parameter):
+    pass
+
+
+@pytest.mark.parametrize("make", MAKERS.values(), ids=MAKERS)
+def test_a_parameter_made_from_a_weight_whose_gradient_waits(make):
+    def look(job, _):
+        made = make(job.weights[0])
+        kinds.append((type(made), made.requires_grad, made.grad, made.data_ptr() == job.weights[0].data_ptr()))
+
+    kinds, before = [], vars(nn.Parameter)["__new__"]
+    expected = Job(False).train(after_clip=look)
+    torch.testing.assert_close((job := Job(True)).train(after_clip=look), expected, rtol=1e-3, atol=1e-4)
+    assert all(job.waited) and len(set(kinds)) == 1 and vars(nn.Parameter)["__new__"] is before
+
+
 AFTER_THE_STEP = {
     "reads .grad": lambda job: job.weights[0].grad.clone(),
     "steps again": lambda job: job.optimizer.step(),

@@ -20,6 +20,7 @@ PATCHED = {
     "scale_gradients": "torch.nn.utils:clip_grad._clip_grads_with_norm_",
     "optimizer_zero_grad": "torch.optim:Optimizer.zero_grad",
     "module_zero_grad": "torch.nn:Module.zero_grad",
+    "parameter_new": "torch.nn:Parameter.__new__",
     # To follow a script
     "module_call": "torch.nn:Module.__call__",
     "compile": "torch:compile",

@@ -12,7 +12,8 @@ Thing = TypeVar("Thing")
 
 @contextmanager
 def patch_attr(owner: object, name: str, value: object) -> Iterator[None]:
-    original = getattr(owner, name)
+    own = vars(owner).get(name) if isinstance(owner, type) else None
+    original = own if isinstance(own, staticmethod) else getattr(owner, name)  # `getattr` would unwrap it
     setattr(owner, name, value)
     try:
         yield

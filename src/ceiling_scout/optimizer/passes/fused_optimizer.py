@@ -46,6 +46,13 @@ class FusedOptimizer(Remedy):
 
 
 require_symbols("fused_adam", "fused_adamw", "foreach_mul_", "storage_address", "storage_use_count")
-for patch in ("total_norm", "scale_gradients", "run_backward", "optimizer_zero_grad", "module_zero_grad"):
+for patch in (
+    "total_norm",
+    "scale_gradients",
+    "run_backward",
+    "optimizer_zero_grad",
+    "module_zero_grad",
+    "parameter_new",
+):
     current(patch)
 REMEDY = FusedOptimizer

@@ -50,6 +50,7 @@ class Clipping:
                 _patches.enter_context(patched("run_backward", _after_scaling(current("run_backward"))))
                 for name in ("optimizer_zero_grad", "module_zero_grad"):
                     _patches.enter_context(patched(name, _dropping_unscaled(current(name))))
+                _patches.enter_context(patched("parameter_new", _taking_watched(current("parameter_new"))))
             _active.append(self)
         try:
             yield
@@ -155,6 +156,17 @@ class _Watched(Parameter):
     _grad = grad
     __deepcopy__ = _after_scaling(Parameter.__deepcopy__)
     __repr__: Any = _after_scaling(Parameter.__repr__)
+
+
+def _taking_watched(new: Callable[..., Any]) -> Callable[..., Any]:
+    """`Parameter(weight)` refuses a subclass, and `type(weight)(data)` would stay watched for good."""
+
+    @functools.wraps(new)
+    def call(cls: type, data: Any = None, requires_grad: bool = True) -> Any:
+        plain = data.detach() if type(data) is _Watched else data
+        return new(Parameter if cls is _Watched else cls, plain, requires_grad)
+
+    return staticmethod(call)
 
 
 def scale_now() -> None:
