@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from ceiling_scout.compat.fx import schema_of
-from ceiling_scout.compat.torch import OperatorBase, OpOverloadPacket, tree_leaves, version_of
+from ceiling_scout.compat.torch import OperatorBase, OpOverloadPacket, set_grad_enabled, tree_leaves, version_of
 from ceiling_scout.optimizer.fx import nodes as fx
 
 _AUGMENTED = {getattr(operator, name) for name in dir(operator) if name[0] == "i" and hasattr(operator, name[1:])}
@@ -82,6 +82,22 @@ def is_written(tensor: Node, after: Node | None = None) -> bool:
 def can_keep_for_backward(kept: Node, place: Node) -> bool:
     """A kernel may save another tensor than the ops that it replaces did, so nothing later must write to that."""
     return not (fx.example(place).requires_grad and is_ever_written(kept) and is_written(kept, after=place))
+
+
+def stops_gradients(source: Node, result: Node, reader: Node | None = None) -> bool:
+    """Whether `no_grad` cuts `result` off from `source`, from which it is made by way of each call's first input.
+
+    Using `source` in its stead would let a gradient through, unless that is for a `reader` under the same `no_grad`.
+    """
+    if not fx.example(source).requires_grad:
+        return False
+    if reader:
+        switches = source.graph.find_nodes(op="call_function", target=set_grad_enabled)
+        if not any(source < switch < reader for switch in switches):
+            return False
+    while result is not source and fx.example(result).grad_fn is not None:
+        result = result.all_input_nodes[0]
+    return result is not source
 
 
 def _has_effects(node: Node) -> bool:

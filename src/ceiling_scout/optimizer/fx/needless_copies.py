@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch.fx import GraphModule, Node
 
 from ceiling_scout.optimizer.fx import nodes as fx
-from ceiling_scout.optimizer.fx.effects import is_ever_written, no_side_effects_between
+from ceiling_scout.optimizer.fx.effects import is_ever_written, no_side_effects_between, stops_gradients
 from ceiling_scout.optimizer.fx.layout import evaluate, order_of_rows
 from ceiling_scout.optimizer.fx.replace import inserting_for
 from ceiling_scout.optimizer.fx.values import remove_if_unused
@@ -98,7 +98,7 @@ def _sliced_and_rejoined(cat: Node) -> Node | None:
     whole = parts[0].args[0]
     if not fx.is_float_tensor(whole) or set(cat.kwargs) - {"dim"} or is_ever_written(whole) or is_ever_written(cat):
         return None
-    if fx.example(whole).requires_grad:  # the copy was made under `no_grad`
+    if stops_gradients(whole, cat):
         return None
     value, strides = fx.example(whole), str(fx.example(cat).stride())
     offset = value.storage_offset()

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from ceiling_scout.optimizer.fx import nodes as fx
-from ceiling_scout.optimizer.fx.effects import is_ever_written, is_written
+from ceiling_scout.optimizer.fx.effects import is_ever_written, is_written, stops_gradients
 from ceiling_scout.optimizer.fx.layout import memory_order
 from ceiling_scout.optimizer.fx.values import number_in
 from ceiling_scout.optimizer.padding.partition import Partition, Unpackable
@@ -58,7 +58,7 @@ def find_exits(cut: Partition) -> Exits:
 
 def _add_use(exits: Exits, user: Node, node: Node, axes: Axes, cut: Partition) -> None:
     read, results = _positions_read(user, node, axes, cut), cast(Any, node.graph.output_node().args[0])
-    if user.op == "output" or (_is_returned_slice(user, read) and not _stops_gradients(user, node)):
+    if user.op == "output" or (_is_returned_slice(user, read) and not stops_gradients(node, user)):
         result, index = (node, ...) if user.op == "output" else (user, user.args[1])
         exits.returned += [Returned(place, node, axes, index) for place, each in enumerate(results) if each is result]
     elif read := read or _counted_under_a_mask(user, node, axes, cut):
@@ -136,15 +136,10 @@ def _takes_whole_tokens(user: Node, node: Node, axes: Axes) -> bool:
     """A first or last token. In eager mode it may be a view, so neither must be written to."""
     index = index_by_dim(user.args[1], len(fx.shape(node))) or []
     is_plain = all(part is not None for part in index) and all(part == slice(None) for part in index[2:])
-    if not (axes == Axes(0, 1) and is_plain and not isinstance(index[1], slice)) or _stops_gradients(user, node):
+    if not (axes == Axes(0, 1) and is_plain and not isinstance(index[1], slice)) or stops_gradients(node, user):
         return False
     dims = list(range(len(fx.shape(user))))  # a pick is contiguous, and a later view may count on eager's order
     return memory_order(fx.example(user), dims) == dims and not (is_written(user) or is_written(node))
-
-
-def _stops_gradients(user: Node, node: Node) -> bool:
-    """Under `no_grad`, which holds only for what runs as a part of the graph."""
-    return fx.example(node).requires_grad and fx.example(user).grad_fn is None
 
 
 def _is_returned_slice(user: Node, read: Read | None) -> bool:

@@ -5,9 +5,8 @@ from typing import Any
 import torch.nn.functional as F
 from torch.fx import Graph, Node
 
-from ceiling_scout.compat.torch import set_grad_enabled
 from ceiling_scout.optimizer.fx import nodes as fx
-from ceiling_scout.optimizer.fx.effects import is_ever_written
+from ceiling_scout.optimizer.fx.effects import is_ever_written, stops_gradients
 
 _PARAMETERS = {
     "query": None, "key": None, "value": None, "attn_mask": None, "dropout_p": 0.0, "is_causal": False, "scale": None,
@@ -29,10 +28,8 @@ def grouped_heads(attention: Node) -> tuple[Node, Node] | None:
     key, value = _before_repeat(given["key"]), _before_repeat(given["value"])
     if not (key and value) or fx.shape(key)[:3] != fx.shape(value)[:3] or any(map(is_ever_written, (key, value))):
         return None
-    switches = attention.graph.find_nodes(op="call_function", target=set_grad_enabled)  # `no_grad` detaches a repeat
-    return (
-        None if any(key < each < given["key"] or value < each < given["value"] for each in switches) else (key, value)
-    )
+    is_cut_off = stops_gradients(key, given["key"], attention) or stops_gradients(value, given["value"], attention)
+    return None if is_cut_off else (key, value)
 
 
 def _before_repeat(node: Node) -> Node | None:

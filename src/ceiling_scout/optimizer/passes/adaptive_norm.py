@@ -12,7 +12,7 @@ from ceiling_scout.compat.fx import is_erased
 from ceiling_scout.kernels.ops.adaptive_norm.op import adaptive_norm, gated_residual
 from ceiling_scout.kernels.runtime.device import can_launch
 from ceiling_scout.optimizer.fx import nodes as fx
-from ceiling_scout.optimizer.fx.effects import is_ever_written, no_side_effects_between
+from ceiling_scout.optimizer.fx.effects import is_ever_written, no_side_effects_between, stops_gradients
 from ceiling_scout.optimizer.fx.needless_copies import skip_rejoining
 from ceiling_scout.optimizer.fx.ops import graph_op
 from ceiling_scout.optimizer.fx.replace import inserting_for, substitute
@@ -104,8 +104,7 @@ def _without_offset(scale: Node) -> tuple[Node, float, list[Node]]:
     numbers = [arg for arg in scale.args if isinstance(arg, int | float)]
     if fx.op_name(scale) == "add" and not scale.kwargs and len(numbers) == 1 and (user := fx.only_user(scale)):
         (source,) = scale.all_input_nodes
-        is_cut_off = fx.example(source).requires_grad and not no_side_effects_between(scale, user)  # as by `no_grad`
-        if fx.is_float_tensor(source) and not is_ever_written(source) and not is_cut_off:
+        if fx.is_float_tensor(source) and not is_ever_written(source) and not stops_gradients(source, scale, user):
             return source, float(numbers[0]), [scale]
     return scale, 0.0, []
 
