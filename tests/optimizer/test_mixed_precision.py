@@ -185,6 +185,9 @@ WRITES_IN_FORWARD = {
     ".data": lambda weight: weight.data.mul_(-1),
     "a view": lambda weight: weight.detach()[:8].neg_(),
     "max_norm": lambda weight: torch.nn.functional.embedding(torch.arange(64, device=DEVICE), weight, max_norm=0.1),
+    "max_norm of bags": lambda weight: torch.nn.functional.embedding_bag(
+        torch.arange(64, device=DEVICE)[None], weight, None, 0.1
+    ),
 }
 
 

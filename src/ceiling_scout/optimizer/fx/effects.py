@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
@@ -57,6 +58,9 @@ def written_by(node: Node) -> list[Node]:
     if fx.is_our_op(node):
         given = zip(schema_of(node.target).arguments, node.args, strict=False)
         return [each for parameter, value in given if parameter.is_write for each in tree_leaves(value) if each]
+    if node.target in (F.embedding, F.embedding_bag):  # `max_norm` rescales the rows that it reads
+        named = fx.named_arguments(node, dict.fromkeys(("input", "weight", "padding_idx or offsets", "max_norm")))
+        return [] if named["max_norm"] is None else [named["weight"]]
     is_in_place = name.endswith("_") and node.target not in (operator.and_, operator.or_, "__abs__")
     if is_in_place or name == "setitem" or node.target in _AUGMENTED or fx.is_told_in_place(node):
         return [each for each in tree_leaves(node.args[:1]) if isinstance(each, Node)] or inputs[:1]  # or a list

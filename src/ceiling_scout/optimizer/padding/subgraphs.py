@@ -31,8 +31,6 @@ def is_pure(node: Node) -> bool:
     name, module = fx.op_name(node), getattr(node.target, "__module__", None) or ""
     if isinstance(node.target, OperatorBase) or module.startswith("torch.distributed"):
         return False
-    if name == "embedding" and fx.named_arguments(node, dict.fromkeys(("ids", "w", "pad", "max_norm")))["max_norm"]:
-        return False
     is_symbolic = isinstance(fx.example(node), torch.SymInt | torch.SymFloat | torch.SymBool)
     is_plain = bool(name) and name[0] != "_" and name not in _UPDATES_STATISTICS
     return is_symbolic or (is_plain and not written_by(node))

@@ -20,7 +20,6 @@ from ceiling_scout.kernels.runtime.device import can_launch, is_capturing
 from ceiling_scout.optimizer.experts.layer import stacked_experts
 from ceiling_scout.optimizer.fx import nodes as fx
 from ceiling_scout.optimizer.fx.dataflow import written_inputs
-from ceiling_scout.optimizer.fx.effects import is_ever_written
 from ceiling_scout.optimizer.fx.ops import graph_op
 from ceiling_scout.optimizer.padding.flat_graph import flattened, with_checkpoints_restored
 from ceiling_scout.optimizer.passes._kernel_remedy import KernelRemedy
@@ -56,7 +55,6 @@ class CastOnce(KernelRemedy):
             return None
         flat, written = flattened(graph), written_inputs(graph)
         inputs = list(flat.graph.find_nodes(op="placeholder"))
-        written += [place for place, node in enumerate(inputs) if is_ever_written(node)]  # as by `max_norm`
         frozen = _casts(inputs, written, lambda node: self._is_worth_a_copy(node) and not _is_trained(node))
         trained = _casts(inputs, written, lambda node: self._is_worth_a_copy(node) and _is_trained(node))
         trained = {place: casts for place, casts in trained.items() if any(map(_is_for_gemms, casts))}
