@@ -1,6 +1,6 @@
 """Strides: giving a result the memory order that its readers expect, and whether it may be a slice of a wider one."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from contextlib import nullcontext
 from typing import Any
 
@@ -95,7 +95,7 @@ def have_one_order(x: Tensor, other: Tensor) -> bool:
     return memory_order(x, _wide_dims(other)) == memory_order(other, _wide_dims(other))
 
 
-def is_dense_in(x: Tensor, order: Sequence[int]) -> bool:
+def is_dense_in(x: Tensor, order: list[int] | tuple[int, ...]) -> bool:
     return x.permute(order).is_contiguous()
 
 
