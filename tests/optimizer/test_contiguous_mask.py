@@ -36,6 +36,11 @@ def results_of(run, floats, seen, seed):
     return [result, *torch.autograd.grad(result, leaves, seed.to(result.dtype))]
 
 
+def errors_of(run, plain, floats, seen, seed):
+    found, exact = results_of(run, floats, seen, seed), results_of(plain, [x.double() for x in floats], seen, seed)
+    return torch.stack([(each - right).norm() / right.norm() for each, right in zip(found, exact, strict=True)])
+
+
 def graphs_of(forward):
     forward.rewriter.rewritten = []
     return forward.rewriter.rewritten
@@ -51,10 +56,11 @@ def test_values_and_gradients_with_a_row_that_sees_no_key(dtype, hiding):
     for queries, keys in ((37, 41), (19, 23)):
         floats, seen = inputs_of(queries, keys, dtype, dtype)
         seed = torch.randn(3, HEADS, queries, 16, device=DEVICE).to(dtype)
-        exact = results_of(forward.original, [each.double() for each in floats], seen, seed)
-        ours, eagers = (results_of(run, floats, seen, seed) for run in (model, forward.original))
-        for found, expected, right in zip(ours, eagers, exact, strict=True):
-            assert (found - right).norm() <= 2 * (expected - right).norm() + 1e-6 * right.norm()
+        ours, eagers = (errors_of(run, forward.original, floats, seen, seed) for run in (model, forward.original))
+        # The math backend rounds only its results. So eager's fused kernel counts too, where it is right.
+        dense = [*floats[:3], floats[3].permute(2, 0, 1).contiguous().permute(1, 2, 0)]
+        fused = errors_of(forward.original, forward.original, dense, seen[[0, 1, 0]], seed)
+        assert (ours <= 2 * torch.maximum(eagers, fused) + 1e-6).all(), (ours, eagers, fused)
     assert [graph.code.count(".contiguous_mask.") for graph in graphs] == [1] * len(graphs)
     assert forward.remedies[0].summary()
 

@@ -16,6 +16,17 @@ own_buffers: Callable[[torch.nn.Module], dict[str, Any]] = operator.attrgetter("
 CALL_IMPL = "_call_impl"  # what `Module.__call__` looks up on the instance, and runs
 
 
+def modules_in(model: torch.nn.Module) -> list[torch.nn.Module]:
+    """As `model.modules()`, in another order and several times as fast."""
+    found, seen = [model], {id(model), id(None)}
+    for module in found:
+        for child in module._modules.values():
+            if id(child) not in seen:
+                seen.add(id(child))
+                found.append(child)  # type: ignore[arg-type]
+    return found
+
+
 def forward_hook_tables(module: torch.nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
     return module._forward_hooks, module._forward_pre_hooks
 

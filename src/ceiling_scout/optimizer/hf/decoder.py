@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from ceiling_scout.compat.modules import forward_hook_tables
+from ceiling_scout.compat.modules import forward_hook_tables, modules_in
 from ceiling_scout.compat.torch import has_any_global_hook
 from ceiling_scout.compat.transformers import attention_implementation, is_output_capturing_hook
 from ceiling_scout.optimizer.hf import decode_step, static_cache
@@ -95,7 +95,7 @@ class Decoder:
         """Every new hook takes a number, so the modules are seldom looked through."""
         if look_again or self._hooks_seen != RemovableHandle.next_id:
             self._hooks_seen = RemovableHandle.next_id
-            modules = list(self.model.modules())
+            modules = modules_in(self.model)
             self.is_training = any(module.training for module in modules)
             hooks = [
                 (module, hook)

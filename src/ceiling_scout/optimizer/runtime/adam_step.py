@@ -35,6 +35,7 @@ class AdamStep:
         self._guards_of_grads = TensorGuards(*columns[1], dynamic_dims_sizes=None, dynamic_dims_strides=None)
         self._sizes = np.array([tensor.nbytes for tensor in tensors])
         self._counts_on_device = bool(group["fused"])
+        self._one = torch.ones((), device="cpu")  # a number would be made a tensor for each counter
         self._addresses, self._table = [list[int]()] * 5, np.zeros((5, len(columns[0])), np.int64)
         # Tables, by the gradients' addresses.
         self._checked: dict[tuple[int, ...], tuple[np.ndarray, list[Tensor]]] = {}
@@ -71,7 +72,7 @@ class AdamStep:
             return False
         for _, launch in self._launches:
             launch(max(steps) + 1, group, clip=clip)
-        foreach_add_(counters, 1)
+        foreach_add_(counters, self._one, alpha=1)
         torch.autograd.graph.increment_version(columns[0] + columns[2] + columns[3])
         return True
 

@@ -27,7 +27,7 @@ from ceiling_scout.utils.runtime import gc_disabled
 WARMUP_CALLS = 2  # before the first capture: they load kernels and tune, which a capture forbids
 HEADROOM = 1.3  # of a pool's input buffers, so that not every longer batch starts a new pool
 MIN_SHARED_BYTES = 2**16  # a smaller input has a buffer for each graph
-MAX_GROUPED_BYTES = 2**20  # a larger input is copied faster alone
+MAX_GROUPED_BYTES = 2**20  # a larger tensor is copied faster alone
 # Set while `generate` takes a step over a static cache. That step captures its graph itself, and needs it in one piece.
 DECODE_STEP: ContextVar[Any] = ContextVar("decode_step", default=None)
 
@@ -63,7 +63,8 @@ def tensors_in(values: Iterable[Any]) -> list[Tensor]:
 def taking_turns() -> Iterator[None]:
     """Replays follow one another on the GPU too, whatever their threads and streams."""
     with GRAPH_LOCK:
-        stream = torch.cuda.current_stream()
+        # Finding the device by itself would take it five times as long.
+        stream = torch.cuda.current_stream(torch.cuda.current_device() if torch.cuda.is_initialized() else None)
         last = _last_streams.setdefault(device := getattr(stream, "device", None), stream)
         if last != stream:
             stream.wait_stream(last)
@@ -113,9 +114,9 @@ class Replay:
         self._small: dict[torch.dtype, dict[int, Tensor]] = {}  # each group is filled in one launch
         self._others: dict[int, Tensor] = {}
         for index, buffer in self._buffers.items():
-            if buffer.is_inference() or 0 in buffer.stride() or buffer.nbytes > MAX_GROUPED_BYTES:
+            if buffer.is_inference() or not _can_be_grouped(buffer):
                 self._others[index] = buffer
-            elif buffer.numel():
+            else:
                 self._small.setdefault(buffer.dtype, {})[index] = buffer
 
     def is_stale(self, args: Sequence[Any]) -> bool:
@@ -128,7 +129,20 @@ class Replay:
         with taking_turns(), torch.no_grad():
             self._copy_in(args)
             self.graph.replay()
-            return tuple(_copy_of(output) if isinstance(output, Tensor) else output for output in self.outputs)
+            return self._copy_out()
+
+    def _copy_out(self) -> tuple[Any, ...]:
+        """A prompt's call returns two tensors for each layer, so the small ones share a launch."""
+        copies, groups = list(self.outputs), dict[torch.dtype, list[int]]()
+        for place, output in enumerate(copies):
+            if isinstance(output, Tensor) and _can_be_grouped(output):
+                groups.setdefault(output.dtype, []).append(place)
+                copies[place] = _with_same_strides(output)
+            elif isinstance(output, Tensor):
+                copies[place] = _copy_of(output)
+        for places in groups.values():
+            private.foreach_copy_([copies[place] for place in places], [self.outputs[place] for place in places])
+        return tuple(copies)
 
     def _copy_in(self, args: Sequence[Any]) -> None:
         for group in self._small.values():
@@ -277,6 +291,10 @@ def watching_for_syncs() -> Iterator[list[warnings.WarningMessage]]:
         finally:
             torch.cuda.set_sync_debug_mode(mode)
     syncs += [warning for warning in caught if "called a synchronizing" in str(warning.message)]
+
+
+def _can_be_grouped(tensor: Tensor) -> bool:
+    return 0 < tensor.nbytes <= MAX_GROUPED_BYTES and 0 not in tensor.stride()
 
 
 def _unowned(value: Any) -> Any:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ceiling_scout import catalog
+from ceiling_scout.compat import torch as private
 from ceiling_scout.cutlass import toolchain
 from ceiling_scout.cutlass.problems import MAX_DIM
 from ceiling_scout.kernels.common.linear_operands import aligned_rows
@@ -118,4 +119,4 @@ def entry_point(epilogue: Epilogue, tiling: Tiling) -> Callable[..., bytes | Non
 
 
 def _current_stream(device: torch.device) -> int:
-    return torch.cuda.current_stream(device).cuda_stream
+    return private.current_raw_stream(device.index)
