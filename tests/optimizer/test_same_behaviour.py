@@ -4,8 +4,10 @@ import copy
 import gc
 import sys
 import threading
+import time
 import warnings
 import weakref
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import nullcontext
 
 import numpy as np
@@ -18,6 +20,8 @@ from small_models import DEVICE, remedied
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
+
+from ceiling_scout.optimizer.backend import Rewriter
 
 pytestmark = pytest.mark.filterwarnings("ignore:Ceiling Scout")
 EVERYTHING = ["fused-norm", "torch-compile", "cuda-graph", "fused-loss"]
@@ -274,6 +278,57 @@ def test_each_thread_gets_its_own_answer():
     finally:
         sys.setswitchinterval(interval)
     assert right == [True] * 800 and forward.remedies[0].summary()
+
+
+def served_at_once(model, x, workers=8):
+    with ThreadPoolExecutor(workers) as pool:
+        return list(pool.map(torch.no_grad()(lambda each: model(each)[1]), [x] * workers))
+
+
+def test_workers_that_wait_for_a_trace_do_not_repeat_it():
+    torch.manual_seed(0)
+    model, x = Net().to(DEVICE), torch.randn(24, 16, device=DEVICE)
+    expected = model(x)[1]
+    forward, _ = remedied(model, ["fused-norm"])
+    torch.testing.assert_close(served_at_once(model, x), [expected] * 8)
+    assert len(forward.tracer.graphs) <= 2 and not forward.notices.reasons  # one may come as the trace is being stored
+
+
+def test_workers_that_wait_for_a_compile_do_not_repeat_it(monkeypatch):
+    torch.manual_seed(0)
+    model, x, compiled = Net().to(DEVICE), torch.randn(24, 16, device=DEVICE), []
+    expected = model(x)[1]
+
+    def compile_slowly(graph, _):
+        compiled.append(graph.code)
+        time.sleep(0.2)
+        return graph.forward
+
+    monkeypatch.setattr("ceiling_scout.optimizer.passes.torch_compile.inductor", compile_slowly)
+    monkeypatch.setattr("ceiling_scout.optimizer.passes.torch_compile._in_use", {})
+    forward, _ = remedied(model, ["torch-compile"])
+    with torch.no_grad():
+        forward.tracer(Rewriter(model, [], forward.notices), [x], {})  # so that the workers meet at the compile
+    torch.testing.assert_close(served_at_once(model, x), [expected] * 8)
+    assert 0 < len(compiled) <= len(set(compiled)) + 2
+
+
+def test_no_graph_is_built_while_another_thread_traces():
+    """Dynamo would never compile its code."""
+    model, x, builds = Net().to(DEVICE), torch.zeros(24, 16, device=DEVICE), []
+    forward, _ = remedied(model, ["fused-norm"])
+    served_at_once(model, x, workers=1)
+    forward.retire()
+    with ThreadPoolExecutor(1) as pool:
+
+        def meanwhile(graph, _):
+            call = pool.submit(served_at_once, model, x, workers=1)
+            wait([call], timeout=1)
+            builds.append(len(forward.rewriter.built))
+            return graph.forward
+
+        torch.compile(lambda x: x + 1, backend=meanwhile)(x)
+    assert builds == [0] and len(forward.rewriter.built) == 1
 
 
 def with_mixed_precision(model):

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo.convert_frame import compile_lock
+from torch._dynamo.convert_frame import compile_lock as compile_lock
 from torch._dynamo.pgo import CodeId, get_code_state
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 from torch._dynamo.variables.higher_order_ops import CheckpointHigherOrderVariable
@@ -20,8 +20,9 @@ from ceiling_scout.utils.runtime import patch_attr
 
 shape_config = resolve("torch.fx.experimental._config")
 CompileError = torch._dynamo.exc.TorchDynamoException
-# Entered with a frame that has no fitting trace. It yields whether to trace it, or else to run it as written.
-AroundTrace = Callable[[Any], AbstractContextManager[bool]]
+# Entered with a frame that had no fitting trace, and whether another thread has made one since, which may fit.
+# It yields whether to trace the frame, or else to run it as written.
+AroundTrace = Callable[[Any, bool], AbstractContextManager[bool]]
 
 _SETTINGS = {
     "recompile_limit": 256,  # per function, so all models of a class share it; each has a limit of its own
@@ -52,18 +53,25 @@ def compile_with(function: Callable[..., Any], backend: Any, around: AroundTrace
 class _FrameCallback:
     def __init__(self, convert: Any, around: AroundTrace) -> None:
         self._torchdynamo_orig_backend, self._around, self.hooks = convert, around, convert.hooks
+        self._finished = 0
 
     def __call__(self, frame: Any, *rest: Any) -> Any:
-        with compile_lock, self._around(frame) as is_wanted:
+        finished = self._finished  # Dynamo does not look in its cache again after waiting for the lock
+        with compile_lock, self._around(frame, self._finished != finished) as is_wanted:
             if not is_wanted:
                 return ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP), apply_to_code=False)
-            # Sizes that happen to be equal in the first batch must not be taken for one.
-            with torch._dynamo.config.patch(_SETTINGS), shape_config.patch(use_duck_shape=False):
-                if _TRIES_DATA_DEPENDENT_SIZES.get():
-                    settings = {"capture_dynamic_output_shape_ops": True, "suppress_errors": False}
-                    with suppress(CompileError, GuardOnDataDependentSymNode), torch._dynamo.config.patch(settings):
-                        return self._torchdynamo_orig_backend(frame, *rest)
-                return self._torchdynamo_orig_backend(frame, *rest)
+            converted = self._convert(frame, *rest)
+            self._finished += converted.guarded_code is not None
+            return converted
+
+    def _convert(self, frame: Any, *rest: Any) -> Any:
+        # Sizes that happen to be equal in the first batch must not be taken for one.
+        with torch._dynamo.config.patch(_SETTINGS), shape_config.patch(use_duck_shape=False):
+            if _TRIES_DATA_DEPENDENT_SIZES.get():
+                settings = {"capture_dynamic_output_shape_ops": True, "suppress_errors": False}
+                with suppress(CompileError, GuardOnDataDependentSymNode), torch._dynamo.config.patch(settings):
+                    return self._torchdynamo_orig_backend(frame, *rest)
+            return self._torchdynamo_orig_backend(frame, *rest)
 
 
 def running_fake_ops_through(call: Callable[..., Any]) -> AbstractContextManager[None]:

@@ -3,7 +3,6 @@
 import functools
 import os
 import sys
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,7 +11,7 @@ import torch
 from torch.fx import GraphModule
 
 from ceiling_scout.catalog import DOUBTFUL
-from ceiling_scout.compat.dynamo import is_static_input
+from ceiling_scout.compat.dynamo import compile_lock, is_static_input
 from ceiling_scout.compat.torch import LazyGraphModule
 from ceiling_scout.optimizer.fx.canonical import canonicalize
 from ceiling_scout.optimizer.fx.checkpoints import own_bodies, with_real_checkpoints
@@ -32,7 +31,9 @@ from ceiling_scout.utils.runtime import gc_disabled
 from ceiling_scout.utils.user_code import describe_failure
 
 PRINT_GRAPHS = "CEILING_SCOUT_PRINT_GRAPHS"
-_BUILD_LOCK = threading.RLock()  # passes count their matches, and fake tensors are not made for threads
+# Passes count their matches, and fake tensors are not made for threads. The lock is Dynamo's, since it patches torch
+# for all threads while it traces: a graph whose code is generated meanwhile is marked as never to be compiled.
+_BUILD_LOCK = compile_lock
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """Send a `forward` through Dynamo, and hand each graph that comes out to whichever rewriter is calling."""
 
+import threading
 import weakref
 from collections import Counter, UserDict
 from collections.abc import Iterator, Sequence
@@ -44,6 +45,13 @@ MAX_TRACES = 48  # of one function
 MAX_MISSES = 6  # calls in a row that each needed a new trace: something changes on every call
 
 
+class _Counts(threading.local):
+    """Of one thread, so that a call does not take another's trace for its own."""
+
+    misses = 0  # frames that were traced or refused
+    untraced = 0  # frames that we chose to run as written
+
+
 class Tracer:
     """Dynamo keeps its backends and what they return for good. It gets weak references, or no model could be freed."""
 
@@ -52,12 +60,12 @@ class Tracer:
         self._entries: dict[tuple[Runnable, bool], Runnable] = {}  # for requests
         self.graphs: list[GraphModule] = []
         self._traces = Counter[CodeType]()
-        self._misses = self._refusals = 0
+        self._misses, self._own = 0, _Counts()
         self._non_reentrant, self._repeated_hooks = NonReentrant(), RepeatedHooks()
 
     def __call__(self, rewriter: Rewriter, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         request = REQUEST.get() or Request()
-        traces, refusals, runs, entered = len(self.graphs), self._refusals, rewriter.runs, _REWRITER.set(rewriter)
+        misses, untraced, runs, entered = self._own.misses, self._own.untraced, rewriter.runs, _REWRITER.set(rewriter)
         taken = REQUEST.set(request if request.stand_ins else None)  # the model may call another that has a plan
         try:
             if not request.is_traced:
@@ -71,8 +79,8 @@ class Tracer:
         finally:
             REQUEST.reset(taken)
             _REWRITER.reset(entered)
-        self._misses = 0 if (len(self.graphs), self._refusals) == (traces, refusals) else self._misses + 1
-        if (rewriter.runs, self._refusals) == (runs, refusals):
+        self._misses = 0 if self._own.misses == misses else self._misses + 1
+        if rewriter.runs == runs and self._own.untraced == untraced:
             rewriter.notices.step_aside(
                 "Some calls run" if self.graphs else "The model runs", "Dynamo could trace no part of it"
             )
@@ -97,14 +105,20 @@ class Tracer:
     def _compile(self, function: Runnable, fullgraph: bool = False) -> Runnable:
         tracer = weakref.proxy(self)
         return compile_with(
-            function, lambda *given: tracer._backend(*given), lambda frame: tracer._around(frame), fullgraph=fullgraph
+            function, lambda *given: tracer._backend(*given), lambda *given: tracer._around(*given), fullgraph=fullgraph
         )
 
     @contextmanager
-    def _around(self, frame: Any) -> Iterator[bool]:
+    def _around(self, frame: Any, is_overtaken: bool) -> Iterator[bool]:
         rewriter, traced = _REWRITER.get(), self._traces[frame.f_code]
+        # Else each worker of a server would repeat the trace. What a decoder makes of this one call, it keeps.
+        if is_overtaken and not (REQUEST.get() or DECODE_STEP.get()):
+            self._own.untraced += 1
+            yield False
+            return
         if traced >= MAX_TRACES or (traced and self._misses >= MAX_MISSES):
-            self._refusals += 1
+            self._own.misses += 1
+            self._own.untraced += 1
             rewriter.notices.step_aside(
                 "Some calls run",
                 "each would need a new trace, as when a Python number changes or a hook adds to a list on every call. "
@@ -139,6 +153,7 @@ class Tracer:
 
     def _backend(self, graph: GraphModule, example_inputs: Sequence[Any]) -> Runnable:
         self.graphs.append(copy_of(graph))
+        self._own.misses += 1
         traced, plain = weakref.ref(self.graphs[-1]), with_real_checkpoints(copy_of(graph))
 
         def run(*args: Any) -> Any:

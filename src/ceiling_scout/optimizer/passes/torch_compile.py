@@ -69,13 +69,23 @@ class _Compiled:
     def __call__(self, args: Sequence[Any]) -> Any:
         given = _ARGUMENTS.set(args)
         try:
-            return self._compiled(*args)
+            while True:
+                try:
+                    return self._compiled(*args)
+                except _Overtaken:
+                    continue
         finally:
             _ARGUMENTS.reset(given)
 
 
+class _Overtaken(Exception):
+    """Another thread has compiled the region while this one waited. Raised before anything has run."""
+
+
 @contextmanager
-def _marked(symbolic_dims: list[list[int]], frame: Any) -> Iterator[bool]:
+def _marked(symbolic_dims: list[list[int]], frame: Any, is_overtaken: bool) -> Iterator[bool]:
+    if is_overtaken:
+        raise _Overtaken
     refuse_while_capturing()
     marks = [(arg, dims) for arg, dims in zip(_ARGUMENTS.get(), symbolic_dims, strict=True) if dims]
     with symbolic_sizes(marks), suppressing_errors(False):
