@@ -180,6 +180,37 @@ def test_a_failure_on_any_rank_leaves_all_running_as_written(two_ranks, case, me
         assert (rank["code"], rank["out"], under_the_command) == (0, "", as_written)
 
 
+LIGHTNING = """
+import os, lightning, torch
+
+class Task(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = torch.nn.Sequential(torch.nn.Linear(8, 8))
+
+    def training_step(self, batch, index):
+        steps.append(index)
+        return self.net(batch).square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters())
+
+torch.manual_seed(0)
+steps, quiet = [], dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar"], False)
+trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=1, **quiet)
+trainer.fit(Task(), torch.utils.data.DataLoader(torch.randn(8, 8)))
+os.write(1, f"RESULT {len(steps)}\\n".encode())
+"""
+
+
+def test_under_lightnings_ddp_the_model_is_what_the_training_step_calls(tmp_path):
+    pytest.importorskip("lightning")
+    (tmp_path / "train.py").write_text(LIGHTNING)
+    done = torchrun(2, "-m", "ceiling_scout", "run", "--optimize", "--budget=0.001", "train.py", cwd=tmp_path)
+    assert results(done.stdout) == [["4"], ["4"]] and "Ceiling Scout stopped" not in done.stderr, done.stderr
+    assert json.loads((tmp_path / "plan.json").read_text())["model"]["name"] == "Sequential"
+
+
 def test_a_plan_for_another_model_is_refused_and_the_script_still_runs(cli, tuned):
     folder, _ = tuned
     (folder / "other.py").write_text(

@@ -27,6 +27,17 @@ def modules_in(model: torch.nn.Module) -> list[torch.nn.Module]:
     return found
 
 
+def is_managed_by_fsdp(module: torch.nn.Module) -> bool:
+    """Whether it is sharded, or lies within a module that is."""
+    return "_is_fsdp_managed_module" in vars(module)
+
+
+def is_redirected(module: torch.nn.Module) -> bool:
+    """To take another method through DDP's wrapper, Lightning and TRL make it the `forward` for one call."""
+    code = getattr(vars(module).get("forward"), "__code__", None)
+    return code is not None and code.co_name == "wrapped_forward" and "original_forward" in code.co_freevars
+
+
 def forward_hook_tables(module: torch.nn.Module) -> tuple[dict[int, Any], dict[int, Any]]:
     return module._forward_hooks, module._forward_pre_hooks
 

@@ -10,6 +10,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from ceiling_scout.compat.compiled import keep_from_dynamo
+from ceiling_scout.compat.modules import is_redirected
 from ceiling_scout.compat.patches import current, patched
 from ceiling_scout.compat.torch import current_graph_task_id, tree_map_only
 from ceiling_scout.compat.transformers import GENERATION, generate_wrapped
@@ -52,8 +53,10 @@ class ModelHooks:
             # Not by `is_compiling`, which sees other threads.
             if torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting() or not self._is_outermost():
                 return plain(model, *args, **kwargs)
-            keep_from_dynamo(entry, ModelHooks._is_outermost, ModelHooks._guarded, *_TRAFFIC)
+            keep_from_dynamo(entry, ModelHooks._is_outermost, ModelHooks._guarded, is_redirected, *_TRAFFIC)
             inner, on_result = model.module if isinstance(model, DistributedDataParallel) else model, None
+            if is_redirected(inner):  # to the script's own step, which then calls the model
+                return plain(model, *args, **kwargs)
             try:
                 with self.traffic.lock:
                     if (
