@@ -243,6 +243,16 @@ class Doubled(torch.autograd.Function):
     backward = staticmethod(lambda ctx, grad: grad * 2)
 
 
+@pytest.mark.parametrize("written", [0, 1])
+def test_a_write_to_lazy_logits_or_their_unread_copy_leaves_the_other(written):
+    values = torch.ones(2, 3, dtype=torch.bfloat16)
+    logits = LazyLogits(values.detach, values.shape, values.dtype, values.device)
+    pair = logits, logits.float()
+    assert logits._computed is None
+    pair[written].zero_()
+    assert (pair[written].sum(), pair[1 - written].sum()) == (0, 6)
+
+
 @pytest.mark.parametrize(
     "read",
     [

@@ -2,6 +2,7 @@
 
 import operator
 import sys
+import traceback
 from typing import Any
 
 import torch
@@ -11,11 +12,18 @@ from torch.autograd.graph import GradientEdge
 from ceiling_scout.compat import torch as private
 
 GRADIENT_HOOKS = "_backward_hooks"  # the tensor's attribute
+VIEW_BASE = "_base"  # likewise
 has_gradient_hooks = operator.attrgetter("_backward_hooks")
 
 
 def is_forward_ad_active() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
+
+
+def is_in_ddp_sink() -> bool:
+    """Where DDP looks for unused parameters, it passes on a clone of each output, and does nothing else with that."""
+    frames = traceback.walk_stack(sys._getframe())
+    return any(frame.f_code.co_qualname == "_DDPSink.forward" for frame, _ in frames)
 
 
 def backward_targets() -> list[Any]:

@@ -24,8 +24,15 @@ class PaddedTokens(LazyLogits):
     _slice_of: tuple["PaddedTokens", Any] | None = None
 
     def _is_unread(self) -> bool:
-        """Once it is read, it may have been written to."""
         return self._computed is None and (self._slice_of is None or self._slice_of[0]._is_unread())
+
+    def _owner(self) -> LazyLogits:
+        return self._slice_of[0]._owner() if self._slice_of else self
+
+    def _clone_unread(self) -> LazyLogits:
+        clone = cast(PaddedTokens, self._copy_unread(PaddedTokens, self.dtype))
+        clone.real_part = self.real_part
+        return clone
 
     def detached_unread(self) -> LazyLogits:
         detached = cast(PaddedTokens, super().detached_unread())

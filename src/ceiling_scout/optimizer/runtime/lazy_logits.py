@@ -1,6 +1,7 @@
 """Logits that are computed only if somebody reads them, from a copy of the weights as they were in the forward pass."""
 
 import functools
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,12 +10,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ceiling_scout.compat import torch as private
-from ceiling_scout.compat.autograd import GRADIENT_HOOKS
+from ceiling_scout.compat.autograd import GRADIENT_HOOKS, VIEW_BASE, is_in_ddp_sink
 from ceiling_scout.compat.torch import DisableTorchFunctionSubclass, tree_map_only, version_of
 
 _DESCRIPTIONS = frozenset(
     {"shape", "size", "dim", "ndim", "numel", "__len__", "dtype", "is_floating_point", "is_complex", "element_size"}
     | {"device", "is_cuda", "is_cpu", "is_meta", "layout", "is_sparse", "is_nested", "requires_grad"}
+    | {VIEW_BASE}  # FSDP asks each output for it
 )
 # Other outputs' gradients pass through the lazy tensor, and not through the real one that is made from it.
 _AUTOGRAD = frozenset({"grad_fn", "output_nr", "register_hook", GRADIENT_HOOKS, "retain_grad", "retains_grad", "grad"})
@@ -33,6 +35,7 @@ class LazyLogits(Tensor):
     _compute: Callable[[], Tensor]
     _computed: Tensor | None = None
     _real: Tensor | None = None
+    _copies: tuple[weakref.ref["LazyLogits"], ...] = ()
 
     @staticmethod
     def __new__(
@@ -48,8 +51,27 @@ class LazyLogits(Tensor):
                 self._computed = self._compute().to(self.dtype)
         return self._computed
 
+    def _is_unread(self) -> bool:
+        """Once it is read, it may have been written to."""
+        return self._computed is None
+
+    def _owner(self) -> "LazyLogits":
+        """Of its memory. Any write comes after a `_read` of that."""
+        return self
+
+    def _copy_unread(self, cls: type["LazyLogits"], dtype: torch.dtype) -> "LazyLogits":
+        copy = cls(lambda: self.read_values().to(dtype, copy=True), self.shape, dtype, self.device)
+        self._owner()._copies += (weakref.ref(copy),)
+        return copy
+
+    def _clone_unread(self) -> "LazyLogits":
+        return self._copy_unread(LazyLogits, self.dtype)
+
     def _read(self) -> Tensor:
         if self._real is None:
+            for copy in (each() for each in self._copies):
+                if copy is not None:
+                    copy.read_values()
             self._real = self._continued(self.read_values().detach)
         return self._real
 
@@ -73,10 +95,12 @@ class LazyLogits(Tensor):
         elif (name in _DESCRIPTIONS and args and args[0]._real is None) or (name in _AUTOGRAD and _is_as_made(args[0])):
             with DisableTorchFunctionSubclass():
                 return func(*args, **(kwargs or {}))
-        if func is Tensor.float and args[0]._computed is None and torch.is_grad_enabled() and not kwargs:
+        if func is Tensor.float and args[0]._is_unread() and torch.is_grad_enabled() and not kwargs:
             lazy = args[0]  # mixed-precision trainers widen every output, read or not
-            widened = functools.partial(cls, lazy._compute, lazy.shape, torch.float32, lazy.device)
+            widened = functools.partial(lazy._copy_unread, cls, torch.float32)
             return lazy if lazy.dtype == torch.float32 else lazy._continued(widened)
+        if func is Tensor.clone and args[0]._is_unread() and is_in_ddp_sink():
+            return args[0]._clone_unread()
         args, kwargs = tree_map_only(cls, lambda each: each._read(), (args, kwargs or {}))
         return func(*args, **kwargs)
 
