@@ -1,5 +1,6 @@
 """Plans under DDP and FSDP2, against eager under the same wrapper. Run as a script, this file is one of the ranks."""
 
+import copy
 import functools
 import os
 import subprocess
@@ -13,6 +14,7 @@ import msgspec
 import pytest
 import torch
 import torch.distributed as dist
+from padded_batches import texts
 from small_models import DEVICE, VOCABULARY, decoder, tokens
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import DTensor
@@ -23,10 +25,12 @@ import ceiling_scout as cs
 from ceiling_scout.optimizer.install import plan_of
 from ceiling_scout.optimizer.pipeline import known_remedies
 from ceiling_scout.optimizer.plan import identify
+from ceiling_scout.optimizer.runtime.lazy_logits import LazyLogits
 from ceiling_scout.optimizer.search.isolation import isolated
 from ceiling_scout.schema.plan import PlanRecord
 
 REWRITES = ["fused-norm", "merged-projections", "gated-act", "fused-loss"]
+CLOSE = {"atol": 5e-2, "rtol": 5e-2} if DEVICE == "cuda" else {"atol": 1e-5, "rtol": 1e-4}
 
 
 class Block(torch.nn.Sequential):
@@ -177,6 +181,56 @@ def test_no_cuda_graph_is_built_for_a_model_that_is_sharded_after_its_plan(one_r
     with pytest.warns(UserWarning, match="without cuda-graph: FSDP gathers"):
         fsdp_root(model)(x)
     assert built == [1]
+
+
+def padded_batch():
+    torch.manual_seed(0)
+    batch = texts([9, 3])
+    return batch | {"labels": batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)}
+
+
+def finding_unused(model):
+    return DistributedDataParallel(model, find_unused_parameters=True)
+
+
+@pytest.mark.parametrize(
+    ("wrap", "name"), [(finding_unused, "unpad"), (finding_unused, "fused-loss"), (fsdp_root, "fused-loss")]
+)
+@pytest.mark.parametrize("weight", [0, 0.5])
+def test_a_wrapper_does_not_read_the_logits(one_rank, wrap, name, weight):
+    model, batch, outputs = decoder(num_hidden_layers=1), padded_batch(), []
+    eager = copy.deepcopy(model)
+    cs.apply(model, plan_for(model, [name]))
+    for net in (wrap(eager), wrap(model)):
+        outputs.append(output := net(**batch))
+        (output.loss + weight * output.logits.square().mean() if weight else output.loss).backward()
+    assert is_computed(outputs[1].logits) == bool(weight)
+    found, expected = ([each.grad for each in net.parameters()] for net in (model, eager))
+    torch.testing.assert_close(found, expected, **CLOSE)
+    torch.testing.assert_close(outputs[1].logits + 0, outputs[0].logits, **CLOSE)
+
+
+def is_computed(logits):
+    return not isinstance(logits, LazyLogits) or logits._computed is not None
+
+
+class Around(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, **batch):
+        return self.model(**batch)
+
+
+@pytest.mark.parametrize("around", [lambda model: model, Around], ids=["itself", "its_parent"])
+def test_padded_logits_can_be_read_once_fsdp_has_freed_the_weights(one_rank, around):
+    model, batch = decoder(num_hidden_layers=1), padded_batch()
+    expected = model(**batch).logits
+    cs.apply(model, plan_for(model, ["unpad"]))
+    with torch.no_grad(), pytest.warns(UserWarning, match="FSDP frees the weights"):
+        output = fsdp_root(around(model))(**batch)
+    torch.testing.assert_close(output.logits + 0, expected, **CLOSE)
 
 
 def test_other_wrappers_are_refused(one_rank):

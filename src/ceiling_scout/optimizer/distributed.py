@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ceiling_scout.compat.autograd import GRADIENT_HOOKS, add_unnoted_prehook
 from ceiling_scout.compat.dynamo import UserCompile
+from ceiling_scout.compat.modules import is_managed_by_fsdp
 from ceiling_scout.compat.torch import tree_leaves
 from ceiling_scout.optimizer.install import RemediedForward
 from ceiling_scout.optimizer.remedy import Build, Remedy
@@ -30,7 +31,7 @@ def own_class(module: Module) -> type:
 
 
 def is_sharded(model: Module) -> bool:
-    return any(own_class(module) is not type(module) for module in model.modules())
+    return any(own_class(module) is not type(module) or is_managed_by_fsdp(module) for module in model.modules())
 
 
 def _is_instance(value: object, package: str, name: str) -> bool:

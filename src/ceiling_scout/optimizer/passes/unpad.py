@@ -10,6 +10,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ceiling_scout.compat.torch import require_symbols
 from ceiling_scout.kernels.runtime.device import is_capturing
+from ceiling_scout.optimizer.distributed import is_sharded
 from ceiling_scout.optimizer.fx import nodes as fx
 from ceiling_scout.optimizer.fx.checkpoints import checkpoints_in, with_real_checkpoints
 from ceiling_scout.optimizer.padding.mask_reader import READING
@@ -29,6 +30,10 @@ MAX_CORES = 4  # one for each set of attention windows
 MAX_PLAIN_CALLS = 8  # odd batches in a packed stream that run as traced, before the padded graph is worth building
 # Each call whose padding is read adds 1 to a score that fades with each call. Three in a row reach the limit.
 MAX_READ_SCORE, READ_SCORE_DECAY = 2.0, 0.75
+_SHARDED = (
+    "The model keeps its padding, since FSDP frees the weights that the padded positions of its outputs are computed "
+    'from. With allow="padding" they are zeros.'
+)
 
 # A caller that brings a KV cache, as `generate` does, will read it.
 _FILLS_A_CACHE = ContextVar("fills_a_cache", default=False)
@@ -69,7 +74,7 @@ class Unpad(Remedy):
             logging.getLogger(__name__).info("A graph keeps its padding: %s.", reason)
             self._obstacles.of_graph = f"the model keeps any padding: {reason}"
             return None
-        self._runners.append(_Runner(graph, packed, build, self.notices, self._obstacles))
+        self._runners.append(_Runner(graph, packed, build, self.notices, self._obstacles, is_sharded(self.model)))
         return self._runners[-1]
 
     def obstacle(self) -> str | None:
@@ -90,11 +95,13 @@ class _Runner:
     """Decides for each call of one graph whether to pack it."""
 
     def __init__(
-        self, graph: GraphModule, packed: PackedGraph, build: Build, notices: Notices, obstacles: Obstacles
-    ) -> None:
+        self, graph: GraphModule, packed: PackedGraph, build: Build, notices: Notices, obstacles: Obstacles,
+        is_sharded: bool,
+    ) -> None:  # fmt: skip
         self._graph, self._packed, self._build, self._notices = graph, packed, build, notices
         self.cores: dict[Bands, Runnable] = {}
         self._obstacles = obstacles
+        self._loses_its_weights = is_sharded and packed.returns_padding
         self._padded: Runnable | None = None
         self._plain: Runnable | None = None
         self._plain_calls = 0
@@ -137,6 +144,9 @@ class _Runner:
         feeds_a_loss = packed.embeds and _HAS_LABELS.get()  # one layer of a parted trace feeds the next
         if batch.padding and packed.returns_padding and packed.returns_only_padded and not feeds_a_loss:
             self._obstacles.note_read_outputs()
+            return False
+        if batch.padding and self._loses_its_weights:
+            self._notices.say(_SHARDED)
             return False
         if batch.bands in self.cores:
             return packed.is_symbolic or batch.padding >= MIN_PADDING or self._padded is None
