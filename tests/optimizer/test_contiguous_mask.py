@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers as T
+from rewriting import rewritten
 from small_models import DEVICE, VOCABULARY, padding_mask, randomized, remedied, tokens
 
 HEADS = 3
@@ -102,3 +103,60 @@ def test_a_contiguous_mask_is_left_alone():
     (*qkv, table), seen = inputs_of(9, 9, torch.float32, torch.float32)
     model(*qkv, table.permute(2, 0, 1).contiguous().permute(1, 2, 0), seen)
     assert not forward.remedies[0].summary()
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("through_its_base", [False, True])
+def test_a_mask_that_is_written_between_layers_is_copied_again(mode, through_its_base):
+    def layers(q, k, v, table):
+        base = table.clone()
+        mask = base.permute(2, 0, 1)[None]
+        q = F.scaled_dot_product_attention(q, k, v, mask)
+        (base if through_its_base else mask).neg_()
+        return F.scaled_dot_product_attention(q, k, v, mask)
+
+    torch.manual_seed(0)
+    forward, (floats, _) = rewritten(layers, "contiguous-mask"), inputs_of(9, 9, torch.float32, torch.float32)
+    with mode():
+        torch.testing.assert_close(forward(*floats), layers(*floats), atol=1e-4, rtol=1e-3)
+    assert forward.remedies[0].num_matches == 2
+
+
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+def test_a_view_made_under_no_grad_shares_no_copy_with_one_that_is_trained(order):
+    def layers(q, k, v, table, _):
+        bias = table.permute(2, 0, 1)
+        with torch.no_grad():
+            frozen = bias[None]
+        masks = frozen, bias[None]
+        for index in order:
+            q = F.scaled_dot_product_attention(q, k, v, masks[index])
+            for _ in range(8):  # a trifling graph is left alone
+                q = q.sin()
+        return q
+
+    torch.manual_seed(0)
+    forward, inputs = rewritten(layers, "contiguous-mask"), inputs_of(9, 9, torch.float32, torch.float32)
+    seed = torch.randn_like(inputs[0][0])
+    torch.testing.assert_close(*(results_of(run, *inputs, seed) for run in (forward, layers)), atol=1e-4, rtol=1e-3)
+    assert forward.remedies[0].num_matches == 2
+
+
+@pytest.mark.parametrize("name", ["contiguous-mask", "library-attention"])
+def test_attention_that_trains_only_its_bias_gets_no_fused_kernel(name):
+    """As the first of these layers does. The second one's queries depend on the bias."""
+
+    def layers(q, k, v, table):
+        bias = table.permute(2, 0, 1)[None]
+        for _ in range(2):
+            is_written_out = name == "library-attention"
+            q = (q @ k.mT + bias).softmax(-1) @ v if is_written_out else F.scaled_dot_product_attention(q, k, v, bias)
+            for _ in range(8):  # a trifling graph is left alone
+                q = q.sin()
+        return q
+
+    torch.manual_seed(0)
+    forward, ((*qkv, table), _) = rewritten(layers, name), inputs_of(9, 9, torch.float32, torch.float32)
+    grads = [torch.autograd.grad(run(*qkv, table.requires_grad_()).sum(), table) for run in (forward, layers)]
+    torch.testing.assert_close(*grads, atol=1e-4, rtol=1e-3)
+    assert forward.remedies[0].num_matches == 1

@@ -35,14 +35,19 @@ def is_same_value(one: Any, other: Any) -> bool:
         return True
     if isinstance(one, Node) and isinstance(other, Node):
         alike = fx.op_name(one) in _REPEATABLE and one.target == other.target and one.kwargs == other.kwargs
-        tracked = [getattr(fx.example(each), "requires_grad", False) for each in (one, other)]
-        return alike and tracked[0] == tracked[1] and is_same_value(one.args, other.args)
+        return alike and _has_history(one) == _has_history(other) and is_same_value(one.args, other.args)
     if isinstance(one, tuple | list) and isinstance(other, tuple | list):
         return type(one) is type(other) and len(one) == len(other) and all(map(is_same_value, one, other))
     return type(one) is type(other) and bool(one == other)
 
 
+def _has_history(node: Node) -> bool:
+    """A view made under `no_grad` says that it requires a gradient, but passes none on."""
+    return getattr(fx.example(node), "grad_fn", None) is not None
+
+
 def are_interchangeable(one: Node, other: Node) -> bool:
+    """When read at one place in the graph."""
     return one is other or (is_same_value(one, other) and is_steady(one) and is_steady(other))
 
 

@@ -22,6 +22,11 @@ def arguments_of(attention: Node) -> dict[str, Any]:
     return fx.named_arguments(attention, _PARAMETERS)
 
 
+def trains_only_its_mask(result: Node, *operands: Node) -> bool:
+    """The library's fused kernel then saves no log-sum-exp, and its backward pass reads a null pointer."""
+    return fx.example(result).requires_grad and not any(fx.example(each).requires_grad for each in operands)
+
+
 def grouped_heads(attention: Node) -> tuple[Node, Node] | None:
     """The keys and values before each of their heads was repeated for a group of query heads."""
     given = arguments_of(attention)

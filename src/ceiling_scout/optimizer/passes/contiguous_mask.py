@@ -8,10 +8,15 @@ import torch.nn.functional as F
 from torch.fx import GraphModule, Node
 
 from ceiling_scout.optimizer.fx import nodes as fx
-from ceiling_scout.optimizer.fx.effects import can_keep_for_backward, no_side_effects_between
+from ceiling_scout.optimizer.fx.effects import (
+    can_keep_for_backward,
+    is_ever_written,
+    is_written,
+    no_side_effects_between,
+)
 from ceiling_scout.optimizer.fx.replace import inserting_for, substitute
 from ceiling_scout.optimizer.fx.values import are_interchangeable, remove_if_unused
-from ceiling_scout.optimizer.padding.sdpa import arguments_of, attention_calls
+from ceiling_scout.optimizer.padding.sdpa import arguments_of, attention_calls, trains_only_its_mask
 from ceiling_scout.optimizer.patterns.attention import heads_line_up
 from ceiling_scout.optimizer.remedy import Remedy
 from ceiling_scout.optimizer.runtime.attention_mask import blind_queries, contiguous_mask
@@ -53,6 +58,7 @@ def _is_held_back_by_its_mask(node: Node) -> bool:
         and fx.shape(q)[2] != 1  # one query's scores are few
         and fx.shape(mask)[-1:] == fx.shape(k)[2:3]
         and fx.size_hint(fx.example(mask).stride(-1)) > 1
+        and not trains_only_its_mask(node, q, k, v)
         and all(can_keep_for_backward(each, node) for each in (q, k, v, node))
     )
 
@@ -62,7 +68,8 @@ def _shared_copy(node: Node, copies: _Copies) -> list[Node]:
     modes = result.dtype, result.requires_grad
     for first, (earlier, its_modes, parts) in copies.items():
         casts_alike = fx.example(mask).dtype == result.dtype or no_side_effects_between(first, node)  # by autocast
-        if its_modes == modes and casts_alike and are_interchangeable(earlier, mask):
+        is_alike = its_modes == modes and casts_alike and are_interchangeable(earlier, mask)
+        if is_alike and not (is_ever_written(mask) and is_written(mask, after=first)):
             return parts
     with inserting_for(node):
         copy = fx.call(node.graph, contiguous_mask, mask, *modes)

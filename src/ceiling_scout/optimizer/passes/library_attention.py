@@ -17,6 +17,7 @@ from ceiling_scout.optimizer.fx.effects import can_keep_for_backward
 from ceiling_scout.optimizer.fx.ops import graph_op
 from ceiling_scout.optimizer.fx.replace import inserting_for, substitute
 from ceiling_scout.optimizer.fx.values import is_same_value, is_steady, remove_if_unused
+from ceiling_scout.optimizer.padding.sdpa import trains_only_its_mask
 from ceiling_scout.optimizer.patterns.attention import AttentionSite, match_attention
 from ceiling_scout.optimizer.patterns.causal_mask import is_always_causal
 from ceiling_scout.optimizer.remedy import Remedy
@@ -40,7 +41,9 @@ class LibraryAttention(Remedy):
         masks: _Masks = []
         for node in list(graph.graph.nodes):
             site = None if is_erased(node) else match_attention(node)
-            if site and not _has_bias_from_its_queries(site):
+            if not site or _has_bias_from_its_queries(site):
+                continue
+            if not trains_only_its_mask(site.nodes[-1], site.scores.left, site.scores.right, site.values.right):
                 _replace(graph, site, masks)
                 self.num_matches += 1
 
