@@ -199,3 +199,18 @@ def test_a_copy_is_made_only_where_the_strides_show(read, copies, monkeypatch, c
     monkeypatch.setenv("CEILING_SCOUT_PRINT_GRAPHS", "1")
     assert assert_laid_out_as_eager(lambda *each: read(convolve(*each)), "causal-conv", random(6, 3), random(2, 6, 9))
     assert capsys.readouterr().err.count("scout.in_memory_order.") == copies
+
+
+@pytest.mark.parametrize("noise", [torch.randn_like, lambda x: F.alpha_dropout(x, 0.5, True)], ids=["randn", "dropout"])
+def test_noise_falls_on_the_elements_that_it_does_in_eager(noise):
+    def noised(taps, signal):
+        result = convolve(taps, signal)
+        return (result + noise(result)).mT.contiguous()
+
+    torch.manual_seed(0)
+    forward, given, results = rewritten(noised, "causal-conv"), (random(6, 3), random(2, 6, 9)), []
+    for run in (forward, noised):
+        torch.manual_seed(1)
+        results.append(run(*given))
+    torch.testing.assert_close(*results, atol=1e-3, rtol=1e-3)
+    assert forward.remedies[0].summary()

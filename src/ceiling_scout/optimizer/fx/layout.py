@@ -11,6 +11,7 @@ from torch.fx.node import map_arg
 
 from ceiling_scout.compat.torch import enable_python_dispatcher, tree_leaves
 from ceiling_scout.optimizer.fx import nodes as fx
+from ceiling_scout.optimizer.fx.dataflow import is_random
 from ceiling_scout.optimizer.fx.effects import is_ever_written, is_written, no_side_effects_between, written_by
 from ceiling_scout.optimizer.fx.ops import graph_op
 
@@ -42,7 +43,7 @@ def examples_if_laid_out_as(start: Node, value: Any) -> dict[Node, Any] | None:
             is_hidden = all(_may_be_returned(each, values) for each in sources)
         elif hasattr(node.target, "whole_call"):  # the function may take views, and was probed in the plain order
             is_hidden = all(_has_the_plain_order(values[each]) for each in sources)
-        elif not (_is_transpose(node) or _only_reads(node, values)):
+        elif is_random(node) or not (_is_transpose(node) or _only_reads(node, values)):  # draws go in memory's order
             return None
         elif written_by(node) or not (old := _tensors_in(fx.example(node))):
             continue
