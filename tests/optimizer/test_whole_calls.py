@@ -178,6 +178,22 @@ def test_a_convolution_has_eagers_strides_wherever_they_show(read, remedy):
     assert bool(summary) == (remedy == "causal-conv")
 
 
+def sliced(taps, signal):
+    return F.conv1d(signal, taps[:, None], groups=len(taps), padding=taps.shape[1] - 1)[..., : signal.shape[-1]]
+
+
+@pytest.mark.parametrize("remedy", ["causal-conv", "linear-scan"])
+@pytest.mark.parametrize(
+    "read",
+    [lambda x: x, lambda x: x.contiguous().mul_(2) + x, lambda x: x.reshape(-1).mul_(2).sum() + x, torch.sin],
+    ids=["returned", "contiguous", "reshape", "read"],
+)
+def test_a_slice_keeps_its_gaps_so_that_a_copy_of_it_is_one(read, remedy):
+    given = random(6, 3).requires_grad_(), random(2, 6, 9)
+    summary = assert_laid_out_as_eager(lambda *each: read(sliced(*each)), remedy, *given)
+    assert bool(summary) == (remedy == "causal-conv")
+
+
 @pytest.mark.parametrize("is_transposed", [False, True])
 def test_strides_that_follow_the_input(is_transposed):
     signal = random(2, 9, 6).mT if is_transposed else random(2, 6, 9)

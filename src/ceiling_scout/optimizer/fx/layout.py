@@ -96,6 +96,12 @@ def have_one_order(x: Tensor, other: Tensor) -> bool:
     return memory_order(x, _wide_dims(other)) == memory_order(other, _wide_dims(other))
 
 
+@graph_op
+def with_gaps(x: Tensor, gap: int) -> Tensor:
+    """A copy with so many elements between its rows. Whether `contiguous` and `reshape` copy depends on that."""
+    return writable(torch.nn.functional.pad(x, (0, gap)).contiguous().narrow(-1, 0, x.shape[-1]))
+
+
 def is_dense_in(x: Tensor, order: list[int] | tuple[int, ...]) -> bool:
     return x.permute(order).is_contiguous()
 

@@ -3,13 +3,12 @@
 import functools
 from typing import Any
 
-from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from ceiling_scout.compat.dynamo_calls import SYMBOLS
 from ceiling_scout.compat.torch import require_symbols
 from ceiling_scout.optimizer.fx import nodes as fx
-from ceiling_scout.optimizer.fx.layout import examples_if_laid_out_as, have_one_order
+from ceiling_scout.optimizer.fx.layout import examples_if_laid_out_as, have_one_order, with_gaps
 from ceiling_scout.optimizer.fx.replace import inserting_for, substitute
 from ceiling_scout.optimizer.passes._kernel_remedy import KernelRemedy
 from ceiling_scout.optimizer.patterns.whole_calls import WholeCall, whole_call
@@ -34,16 +33,19 @@ def _replace(node: Node, whole: WholeCall) -> None:
         results = whole.lowered(functools.partial(_call, node), node.args)
     for part, index in parts:
         if part in tensors:
-            _allow_our_layout(part, fx.example(results[index]))
-            substitute(part, results[index])
+            substitute(part, _in_place_of(part, results[index], whole.kinds[index].gap))
     fx.remove({node, *(part for part, _ in parts)})
 
 
-def _allow_our_layout(part: Node, ours: Tensor) -> None:
-    """Where nothing can tell, as when a convolution is transposed for a scan. Elsewhere `substitute` makes a copy."""
-    if not have_one_order(ours, fx.example(part)):
-        for node, value in (examples_if_laid_out_as(part, ours) or {}).items():
-            node.meta["example_value"] = value
+def _in_place_of(part: Node, ours: Node, gap: int) -> Node:
+    """Our layout stays where nothing can tell, as when a convolution is transposed for a scan. Else it is copied."""
+    if not gap and have_one_order(fx.example(ours), fx.example(part)):
+        return ours
+    examples = examples_if_laid_out_as(part, fx.example(ours)) or {}
+    for node, value in examples.items():
+        node.meta["example_value"] = value
+    with inserting_for(part, before=ours.next):
+        return fx.call(part.graph, with_gaps, ours, gap) if gap and not examples else ours
 
 
 def _call(place: Node, target: object, first: Node, *rest: object) -> Node:

@@ -117,10 +117,17 @@ def _agree(found: Tensor, expected: Tensor) -> bool:
 class Kind(NamedTuple):
     dtype: torch.dtype
     order: tuple[int, ...]  # of the dimensions in memory, outermost first
+    gap: int = 0  # between rows, as where a convolution's extra outputs are sliced off
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Kind":
         return cls(tensor.dtype, tuple(memory_order(tensor, range(tensor.ndim))))
+
+    @classmethod
+    def of_result(cls, tensor: Tensor) -> "Kind":
+        kind = cls.of(tensor)
+        has_rows = tensor.ndim > 1 and tensor.stride(-1) == 1 and kind.order == tuple(range(tensor.ndim))
+        return kind._replace(gap=max(0, tensor.stride(-2) - tensor.shape[-1])) if has_rows else kind
 
 
 @functools.lru_cache(maxsize=1024)
@@ -133,12 +140,12 @@ def result_kinds(
     sizes["l"] = sizes["l"] or 2
     with unset_fake_temporarily(), FakeTensorMode(), torch.no_grad():
         tensors = {}
-        for (role, name), (dtype, order) in zip(guess.names, kinds, strict=True):
+        for (role, name), (dtype, order, _) in zip(guess.names, kinds, strict=True):
             shape = [sizes[dim] for dim in guess.form.roles[role].lower()]
             tensors[name] = torch.empty_permuted(shape, order, dtype=dtype, device=device)
         try:
             result = function(**tensors, **dict(constants))
         except (RuntimeError, ValueError):  # a view that needs sizes of 1, as the real call has and a probe has not
             result = function(**{name: each.contiguous() for name, each in tensors.items()}, **dict(constants))
-    is_tuple = type(result) is tuple
-    return tuple(None if each is None else Kind.of(each) for each in (result if is_tuple else [result])), is_tuple
+    results = result if (is_tuple := type(result) is tuple) else [result]
+    return tuple(None if each is None else Kind.of_result(each) for each in results), is_tuple

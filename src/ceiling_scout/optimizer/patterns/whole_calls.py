@@ -18,7 +18,7 @@ from torch.fx import Node
 from ceiling_scout.compat.dynamo_calls import SYMBOLS, TracedCall, intercepting_calls
 from ceiling_scout.compat.torch import FakeTensor, require_symbols
 from ceiling_scout.kernels.runtime.device import can_launch
-from ceiling_scout.optimizer.fx.layout import in_memory_order, is_dense_in
+from ceiling_scout.optimizer.fx.layout import in_memory_order, is_dense_in, with_gaps
 from ceiling_scout.optimizer.patterns import call_probes, recurrences
 from ceiling_scout.optimizer.patterns.pure_functions import helpers_if_pure
 from ceiling_scout.utils.errors import MissingSymbol
@@ -45,11 +45,14 @@ class WholeCall:
         return list(result) if self.is_tuple else [result]
 
     def laid_out(self, results: Sequence[Any]) -> list[Tensor | None]:
-        """Dense, and in the function's own order."""
-        return [
-            each if kind is None or is_dense_in(each, kind.order) else in_memory_order(each, list(kind.order))
-            for each, kind in zip(results, self.kinds, strict=True)
-        ]
+        """As the function's own are, but for gaps that only some lengths have."""
+        return [kind and _laid_out(each, kind) for each, kind in zip(results, self.kinds, strict=True)]
+
+
+def _laid_out(result: Tensor, kind: call_probes.Kind) -> Tensor:
+    if kind.gap:
+        return with_gaps(result, kind.gap)
+    return result if is_dense_in(result, kind.order) else in_memory_order(result, list(kind.order))
 
 
 def whole_call(node: Node) -> WholeCall | None:
