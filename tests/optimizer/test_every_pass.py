@@ -52,6 +52,12 @@ def heads(self, x):
     return [layer(x).unflatten(-1, (1, WIDTH)).transpose(1, 2) for layer in (self.first, self.second)]
 
 
+def strided_bias(self, x):
+    q, k = (layer(x).unflatten(-1, (2, -1)).transpose(1, 2) for layer in (self.first, self.second))
+    bias = x[0, :, None, :2] - x[0, None, :, 2:4]
+    return F.scaled_dot_product_attention(q, k, k, bias.permute(2, 0, 1)[None])
+
+
 def causal_attention(self, x):
     (q, k), length = heads(self, x), x.shape[1]
     future = torch.ones(length, length, dtype=torch.bool, device=x.device).triu(1)
@@ -165,6 +171,7 @@ def shifted_vectors(self, x):
 
 # The remedy, its place, whether that is in training, and what the graph then calls.
 CASES = [
+    ("contiguous-mask", strided_bias, True, "contiguous_mask"),
     ("library-attention", causal_attention, True, "is_causal = True"),
     ("library-attention", biased_attention, True, "blind_queries"),
     ("batch-norm-fold", lambda self, x: self.batch_norm(image(self, x)), False, "fold_batch_norm"),
