@@ -97,6 +97,6 @@ time_steps = alone()(timer.time_steps)
 if FOLDER:
     FOLDER.mkdir(parents=True, exist_ok=True)
     _ledger(os.getpgrp()).touch()
-    for method in ("compare", "step_us"):
+    for method in ("compare", "compare_apart", "step_us"):
         setattr(trials.Trials, method, alone()(getattr(trials.Trials, method)))
     plan.time = strategy.time = SimpleNamespace(monotonic=clock_s)

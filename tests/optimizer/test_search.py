@@ -15,7 +15,7 @@ from torch import nn
 import ceiling_scout as cs
 from ceiling_scout.compat import torch as private
 from ceiling_scout.optimizer import pipeline
-from ceiling_scout.optimizer.install import RemediedForward, plan_of
+from ceiling_scout.optimizer.install import RemediedForward, plan_of, remedied_within
 from ceiling_scout.optimizer.passes.no_cudnn_attention import NoCudnnAttention
 from ceiling_scout.optimizer.search import strategy
 from ceiling_scout.optimizer.search.prospect import prospect_of
@@ -57,6 +57,42 @@ def test_a_remedy_that_is_wrong_on_another_shape_is_not_kept(monkeypatch):
     model = Dawdler().to(DEVICE).eval()
     plan = cs.optimize(model, model, batches=[torch.randn(rows, 32, device=DEVICE) for rows in (4, 5, 20)], quiet=True)
     assert not plan.remedies and "it changed the results" in plan.rejected[-1].reason
+
+
+def crowded(monkeypatch, is_released):
+    """A step that runs out of memory in eager mode, while a remedy holds a pool."""
+    pools, model, x = set(), Dawdler().to(DEVICE).eval(), torch.randn(8, 32, device=DEVICE)
+
+    class Pooled(pipeline.known_remedies()["tracing"]):
+        def build(self, run, graph, example_inputs):
+            built = super().build(run, graph, example_inputs)
+            return lambda *args: (pools.add(self), built(*args))[1]
+
+        def release(self):
+            if is_released:
+                pools.discard(self)
+
+    def step():
+        if pools and not (plan_of(model) or remedied_within(model.forward)):
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return model(x)
+
+    monkeypatch.setitem(pipeline.known_remedies(), "tracing", Pooled)
+    return model, step, pools
+
+
+def test_eager_is_timed_apart_where_it_has_no_room_beside_the_plan(monkeypatch):
+    model, step, pools = crowded(monkeypatch, is_released=True)
+    plan = cs.optimize(model, step, quiet=True)
+    assert "tracing" in [remedy.name for remedy in plan.remedies] and plan.speedup > 1
+    assert pools  # so it is warm again
+
+
+def test_running_out_of_memory_for_good_gets_a_message_and_leaves_the_model_alone(monkeypatch):
+    model, step, _ = crowded(monkeypatch, is_released=False)
+    with pytest.raises(cs.ScoutError, match="ran out of memory during the search"):
+        cs.optimize(model, step, quiet=True)
+    assert "forward" not in vars(model)
 
 
 @pytest.mark.parametrize(("batches", "message"), [([], "is empty"), ({"x": 1}, r"pass \[batch\]"), (3, "is a int")])

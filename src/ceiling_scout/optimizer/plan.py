@@ -60,9 +60,15 @@ def find_plan(
         search = Search(trials, optimizer, allowed, started_s, budget_s, progress)
         with ExitStack() as unless_kept:
             unless_kept.callback(search.forget)
-            search.run()
-            progress.begin("Timing the result")
-            forward, before, after, error = _proven(search, compiled)
+            try:
+                search.run()
+                progress.begin("Timing the result")
+                forward, before, after, error = _proven(search, compiled)
+            except torch.OutOfMemoryError as failure:
+                raise ScoutError(
+                    "The GPU ran out of memory during the search. "
+                    "Free some, or optimize with a smaller batch: the plan holds for any size."
+                ) from failure
             if forward:
                 unless_kept.pop_all()
         put_hooks_back = note_output_capturing_hooks(model)

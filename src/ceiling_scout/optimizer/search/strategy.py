@@ -155,7 +155,15 @@ class Search:
         else:
             error = max(checker.eager_error for checker in self.trials.checkers)
         self.trials.run(forward)
-        return *self.eager_trials.compare(self._eager, forward, to_report=True, around_first=around_before), error
+        trials = self.eager_trials
+        try:
+            return *trials.compare(self._eager, forward, to_report=True, around_first=around_before), error
+        except torch.OutOfMemoryError:  # left before the second try, since the error holds the first's tensors
+            if not isinstance(forward, RemediedForward):
+                raise
+        timings = trials.compare_apart(self._eager, forward, around_before)
+        self.trials.warm_up(forward)  # on all the batches
+        return *timings, error
 
     def kept(self, forward: RemediedForward) -> list[KeptRemedy]:
         return [
@@ -196,6 +204,14 @@ class Search:
             self._cost_s[False] = self._warm_up_s / 8 if self.trials.stream.short_steps else 0
 
     def _proof_s(self) -> float:
+        """Eager's activations may not fit beside a plan's CUDA graphs."""
+        with suppress(torch.OutOfMemoryError):
+            return self._proof_s_from_eager()
+        assert self._best
+        with self.trials.released(self._best):
+            return self._proof_s_from_eager()
+
+    def _proof_s_from_eager(self) -> float:
         started_s, steps = self._now_s(), self.trials.stream.steps
         if not self.trials.stream.short_steps:
             self.trials.run(self._eager)

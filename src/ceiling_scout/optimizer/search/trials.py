@@ -1,8 +1,8 @@
 """Run, time and check the step with a candidate `forward` in place."""
 
 import statistics
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 
 import torch
@@ -92,6 +92,26 @@ class Trials:
         if _leans(one, other) or (_leans(other, one) and not expects_gain):
             one, other = timed(CLOSER_LOOK * rounds)
         return one, other
+
+    def compare_apart(self, first: Runnable, second: RemediedForward, around_first: Around) -> tuple[Timing, Timing]:
+        """One after the other, for a `first` that has no room beside the memory that `second` holds."""
+        steps = len(self.stream.steps)
+
+        def timed(work: Callable[[], None]) -> Timing:
+            timing = time_steps({"only": work}, rounds=max(FIRST_ROUNDS, MIN_STEPS // steps), warmup=1)["only"]
+            return Timing(tuple(us / steps for us in timing.samples_us), timing.warnings)
+
+        with self.released(second):
+            before = timed(lambda: self.run(first, around_first))
+        return before, timed(lambda: self.run(second))
+
+    @contextmanager
+    def released(self, forward: RemediedForward) -> Iterator[None]:
+        """After a step that ran out of memory. The `forward` is warm again at the end."""
+        self.model.zero_grad()
+        forward.release()
+        yield
+        self.warm_up(forward)
 
     def step_us(self, forward: Runnable) -> float:
         timing = time_steps({"only": lambda: self.run(forward)}, rounds=1, warmup=0, warns=False)["only"]
