@@ -80,7 +80,7 @@ def test_a_float32_mask_is_cast_only_under_autocast(autocast):
 
 
 @pytest.mark.parametrize("checkpoints", [False, True])
-def test_t5_trains_as_in_eager(checkpoints):
+def test_t5_trains_as_in_eager(checkpoints, monkeypatch):
     sizes = {"vocab_size": VOCABULARY, "d_model": 32, "d_kv": 8, "d_ff": 64, "num_layers": 2, "num_heads": 4}
     config = T.T5Config(decoder_start_token_id=0, dropout_rate=0, use_cache=False, **sizes)
     model = randomized(T.T5ForConditionalGeneration(config), torch.float32).train()
@@ -94,7 +94,16 @@ def test_t5_trains_as_in_eager(checkpoints):
         torch.autograd.grad(loss, list(each.parameters())) for loss, each in zip(losses, (model, eager), strict=True)
     ]
     torch.testing.assert_close(*grads, atol=1e-4, rtol=1e-3)
-    assert forward.remedies[0].num_matches >= 4 - checkpoints  # Dynamo cannot trace the first decoder's checkpoint
+    attend, strided = F.scaled_dot_product_attention, []
+
+    def noting(*args, attn_mask, **options):
+        strided.append(attn_mask is not None and attn_mask.stride(-1) > 1)
+        return attend(*args, attn_mask=attn_mask, **options)
+
+    monkeypatch.setattr(F, "scaled_dot_product_attention", noting)
+    eager(ids, padding_mask(), labels=ids)
+    # Later releases of transformers copy the mask themselves. Dynamo cannot trace the first decoder's checkpoint.
+    assert len(strided) == 6 and sum(strided) - checkpoints <= forward.remedies[0].num_matches <= sum(strided)
 
 
 def test_a_contiguous_mask_is_left_alone():
