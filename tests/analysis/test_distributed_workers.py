@@ -20,7 +20,7 @@ from ceiling_scout.analysis.settings import Settings
 from ceiling_scout.utils.errors import ScoutError
 
 GLOO_RANK = """
-import sys, time, torch, torch.distributed as dist
+import os, sys, time, torch, torch.distributed as dist
 folder, rank = sys.argv[1], int(sys.argv[2])
 dist.init_process_group("gloo", init_method=f"file://{folder}/.store", rank=rank, world_size=2)
 x = torch.ones(256, 256)
@@ -32,6 +32,7 @@ with torch.profiler.profile(record_shapes=True) as profile:
             dist.all_reduce(x @ x)
 profile.export_chrome_trace(f"{folder}/rank{rank}.json")
 dist.destroy_process_group()
+os._exit(0)  # gloo's threads now and then abort an interpreter that is shutting down
 """
 
 
