@@ -17,7 +17,7 @@ CALL_IMPL = "_call_impl"  # what `Module.__call__` looks up on the instance, and
 
 
 def modules_in(model: torch.nn.Module) -> list[torch.nn.Module]:
-    """As `model.modules()`, in another order and several times as fast."""
+    """As `model.modules()`, in another order, and without building each module's name."""
     found, seen = [model], {id(model), id(None)}
     for module in found:
         for child in module._modules.values():

@@ -24,7 +24,7 @@ class Remedy:
     repairs_tracing: ClassVar[bool] = False  # works around a Dynamo regression, so it gains nothing alone
     compiles: ClassVar[bool] = False  # generates its own code for whatever the others leave; slow, so tried last
     for_uneven_batches: ClassVar[bool] = False  # it gains nothing where shapes recur
-    goes_idle: ClassVar[bool] = False  # what it has built does, once it is dropped, so nothing need be built again
+    goes_idle: ClassVar[bool] = False  # once dropped, what it has built does nothing, so no graph is built again
     only_launches: ClassVar[bool] = False  # it changes no kernel, so it serves a graph too small for the others
     saves_memory: ClassVar[bool] = False  # so it stays unless the step is faster without it
     holds_memory: ClassVar[bool] = False  # between steps, so it must gain more than it raises the peak

@@ -63,7 +63,7 @@ def tensors_in(values: Iterable[Any]) -> list[Tensor]:
 def taking_turns() -> Iterator[None]:
     """Replays follow one another on the GPU too, whatever their threads and streams."""
     with GRAPH_LOCK:
-        # Finding the device by itself would take it five times as long.
+        # Given no device, it checks on each call that CUDA is available.
         stream = torch.cuda.current_stream(torch.cuda.current_device() if torch.cuda.is_initialized() else None)
         last = _last_streams.setdefault(device := getattr(stream, "device", None), stream)
         if last != stream:
