@@ -96,7 +96,7 @@ def test_decoding_updates_the_state_in_place(name, monkeypatch, capsys):
     assert_near(torch.stack(model.generate(ids, **options).logits), torch.stack(expected.logits))
     step = (printed := capsys.readouterr().err).split("class ")[-1]
     assert "scout.scan_." in step and "scout.short_conv_." in step and "as_written" not in step
-    assert "in_memory_order" not in printed
+    assert "in_memory_order" not in printed and "with_gaps" not in printed
     assert "nn.softplus(" not in step and "repeat_interleave(2" not in step
     assert ".clone()" not in step.partition("scout.scan_.")[0].partition("scout.short_conv_.")[2]
 

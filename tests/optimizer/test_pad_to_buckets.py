@@ -175,6 +175,7 @@ LEFT_ALONE = {
     "positions from the end": lambda m, x, ids: x + torch.arange(x.shape[1], 0, -1, device=DEVICE)[:, None],
     "the last": lambda m, x, ids: x[:, -1] * 2,
     "a view of the last few": lambda m, x, ids: x[:, -3:],
+    "a slice with gaps": lambda m, x, ids: (x * 2)[..., :3],
     "a sum of heads' rows": lambda m, x, ids: x.unflatten(2, (2, 2)).reshape(-1, 2).exp().sum(0),
     "a split before the end": lambda m, x, ids: x.tensor_split([x.shape[1] - 2], 1)[1] * 2,
     "a flip": lambda m, x, ids: x.flip(1),

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from kernel_checks import random
 from rewriting import rewritten
 from small_models import remedied
+from torch.utils.checkpoint import checkpoint
 
 from ceiling_scout.optimizer.patterns.whole_calls import whole_call
 
@@ -205,6 +206,62 @@ def test_a_scan_has_eagers_strides(read):
     left, right = random(2, 2, 5, 3, 8)
     given = left, random(2, 5, 3), random(2, 5, 3, 4), right, -random(3).abs()
     assert assert_laid_out_as_eager(lambda *each: read(heads_first(*each)), "linear-scan", *given)
+
+
+def in_chunks(left, step, inputs, right, rates):
+    """As transformers' Mamba-2, it cuts off what filled the last chunk."""
+    out = recurrence(left, step, inputs, right, rates)
+    return F.pad(out, (0, 0, 0, 0, 0, -out.shape[1] % 4))[:, : out.shape[1]]
+
+
+def checkpointed(x, read):
+    return checkpoint(lambda *each: read(in_chunks(*each)), *x, use_reentrant=False)
+
+
+@pytest.mark.filterwarnings("ignore:Ceiling Scout")
+@pytest.mark.parametrize("run", [lambda x, read: read(in_chunks(*x)), checkpointed], ids=["plain", "checkpointed"])
+@pytest.mark.parametrize(
+    ("read", "shows"),
+    [
+        (lambda x: x, True),
+        (lambda x: x.contiguous().mul_(2) + x, True),
+        (lambda x: x.reshape(-1).mul_(2).sum() + x, True),
+        (lambda x: x.flatten(2).sin(), False),
+        (lambda x: x.add_(1).sin(), False),
+    ],
+    ids=["returned", "contiguous", "reshape", "read", "written"],
+)
+def test_a_scan_with_gaps_at_some_lengths_gets_the_kernel_only_where_they_cannot_show(read, shows, run):
+    def function(*given):
+        return run(given, read)
+
+    forward = rewritten(function, "linear-scan")
+    for length in (5, 8, 7):
+        left, right = random(2, 2, length, 3, 8)
+        given = left, random(2, length, 3), random(2, length, 3, 4), right, -random(3).abs()
+        torch.testing.assert_close(forward(*given), function(*given), atol=1e-3, rtol=1e-3, check_stride=True)
+    assert bool(forward.notices.reasons) == shows != bool(forward.remedies[0].summary())
+
+
+def with_its_last_state(left, step, inputs, right, rates):
+    state, states, step = 0, [], F.softplus(step)
+    for token in range(inputs.shape[1]):
+        dt = step[:, token, :, None, None]
+        state = state * (dt * rates[:, None, None]).exp() + dt * inputs[:, token, ..., None] * right[:, token, :, None]
+        states.append(state)
+    states = torch.stack(states, 1)
+    return (states * left[..., None, :]).sum(-1), states[:, -1]
+
+
+@pytest.mark.parametrize("remedy", ["causal-conv", "linear-scan"])
+def test_a_copy_of_the_last_of_several_states_is_one(remedy):
+    def function(*given):
+        state = with_its_last_state(*given)[1]
+        return state.contiguous().mul_(2) + state
+
+    left, right = random(2, 2, 5, 3, 8)
+    given = left, random(2, 5, 3), random(2, 5, 3, 4), right, -random(3).abs()
+    assert bool(assert_laid_out_as_eager(function, remedy, *given)) == (remedy == "linear-scan")
 
 
 @pytest.mark.parametrize(

@@ -470,7 +470,7 @@ def _splits_at_the_end(node: Node) -> bool:
 
 
 def _rearranges(node: Node) -> bool:
-    return fx.called(node) in _REARRANGING or (node.target is getattr and node.args[1] in ("T", "mT"))
+    return fx.called(node) in _REARRANGING or fx.is_transposing_attribute(node)
 
 
 def _only_weighs(node: Node) -> bool:

@@ -16,7 +16,7 @@ from ceiling_scout.optimizer.buckets.exclusion import Exclusion
 from ceiling_scout.optimizer.buckets.filler import Filler, NotExtensible
 from ceiling_scout.optimizer.fx import nodes as fx
 from ceiling_scout.optimizer.fx.dataflow import written_inputs
-from ceiling_scout.optimizer.fx.layout import in_memory_order, memory_order
+from ceiling_scout.optimizer.fx.layout import in_memory_order, is_dense_in, memory_order
 from ceiling_scout.optimizer.padding.flat_graph import flattened, with_checkpoints_restored
 from ceiling_scout.optimizer.padding.subgraphs import overrides_grad_mode
 from ceiling_scout.optimizer.padding.tokenwise import sizes_of
@@ -123,7 +123,9 @@ class ExtendedGraph:
                 others = [fx.example(each) for each in (*inputs, *output.all_input_nodes) if each is not node]
                 if not isinstance(value, Tensor) or node in inputs or fx.share_memory(others, value):
                     raise NotExtensible("it returns a length or a view")
-                found[place] = node, self._dims_of(node), memory_order(value, range(value.ndim))
+                if not is_dense_in(value, order := memory_order(value, range(value.ndim))):
+                    raise NotExtensible("it returns a slice, whose gaps would be lost")
+                found[place] = node, self._dims_of(node), order
         return found
 
 

@@ -106,7 +106,7 @@ def _as_linear(node: Node) -> None:
     is_layer = len(fx.shape(x)) >= 2 and [type(size) for size in fx.shape(matrix)] == [int, int]
     if not is_layer or (bias and fx.shape(bias) != fx.shape(node)[-1:]):
         return
-    is_transpose = fx.op_name(matrix) == "t" or (matrix.target is getattr and matrix.args[1] in ("T", "mT"))
+    is_transpose = fx.op_name(matrix) == "t" or fx.is_transposing_attribute(matrix)
     if is_transpose and no_side_effects_between(matrix, node):
         weight = matrix.all_input_nodes[0]
     else:

@@ -11,11 +11,14 @@ from torch.fx.node import map_arg
 
 from ceiling_scout.compat.torch import enable_python_dispatcher, tree_leaves
 from ceiling_scout.optimizer.fx import nodes as fx
+from ceiling_scout.optimizer.fx.aliases import aliases_of
+from ceiling_scout.optimizer.fx.checkpoints import is_checkpoint
 from ceiling_scout.optimizer.fx.dataflow import is_random
 from ceiling_scout.optimizer.fx.effects import is_ever_written, is_written, no_side_effects_between, written_by
 from ceiling_scout.optimizer.fx.ops import graph_op
 
 _READS_THE_LAYOUT = ("strid", "storage", "is_contiguous", "data_ptr")
+_COPYING_A_SLICE = ("contiguous", "reshape", "reshape_as", "flatten", "ravel", "to")
 
 
 def views_if_laid_out_as(start: Node, value: Any) -> dict[Node, Any] | None:
@@ -43,7 +46,9 @@ def examples_if_laid_out_as(start: Node, value: Any) -> dict[Node, Any] | None:
             is_hidden = all(_may_be_returned(each, values) for each in sources)
         elif hasattr(node.target, "whole_call"):  # the function may take views, and was probed in the plain order
             is_hidden = all(_has_the_plain_order(values[each]) for each in sources)
-        elif is_random(node) or not (_is_transpose(node) or _only_reads(node, values)):  # draws go in memory's order
+        elif is_random(node) or not (
+            fx.is_transposing_attribute(node) or _only_reads(node, values)
+        ):  # draws go in memory's order
             return None
         elif written_by(node) or not (old := _tensors_in(fx.example(node))):
             continue
@@ -71,10 +76,6 @@ def _may_be_returned(node: Node, values: dict[Node, Any]) -> bool:
     return all(len(other.users) == 1 for other, each in values.items() if fx.share_memory(each, new))
 
 
-def _is_transpose(node: Node) -> bool:
-    return node.target is getattr and node.args[1] in ("T", "mT")
-
-
 def _tensors_in(value: Any) -> list[Tensor]:
     return [each for each in tree_leaves(value) if isinstance(each, Tensor)]
 
@@ -97,9 +98,23 @@ def have_one_order(x: Tensor, other: Tensor) -> bool:
 
 
 @graph_op
-def with_gaps(x: Tensor, gap: int) -> Tensor:
-    """A copy with so many elements between its rows. Whether `contiguous` and `reshape` copy depends on that."""
-    return writable(torch.nn.functional.pad(x, (0, gap)).contiguous().narrow(-1, 0, x.shape[-1]))
+def with_gaps(x: Tensor, order: list[int], dim: int, gap: int) -> Tensor:
+    """A copy, sliced from a tensor `gap` longer in `dim`. Whether `contiguous` and `reshape` copy depends on that."""
+    longer = torch.nn.functional.pad(x, (0, 0) * (x.ndim - 1 - dim) + (0, gap))
+    return writable(in_memory_order(longer, order).narrow(dim, 0, x.shape[dim]))
+
+
+def would_gaps_show(start: Node) -> bool:
+    """Whether the program could tell if this dense tensor were a slice of a larger one."""
+    aliases = aliases_of(start)
+    readers = {user for alias in aliases for user in alias.users}
+    if any(user.op == "output" or is_checkpoint(user) or _reads_the_layout(user) for user in readers):
+        return True
+    return any(fx.called(alias) in _COPYING_A_SLICE for alias in aliases) and is_written(start)
+
+
+def _reads_the_layout(node: Node) -> bool:
+    return any(word in fx.called(node) for word in _READS_THE_LAYOUT)
 
 
 def is_dense_in(x: Tensor, order: list[int] | tuple[int, ...]) -> bool:
@@ -113,7 +128,7 @@ def _only_reads(node: Node, views: dict[Node, Any]) -> bool:
     if name == "dropout":  # switched off, it returns its input, though its example may be a copy
         return False
     is_ours = fx.is_our_op(node) or fx.package_of(node) == "ceiling_scout"  # our kernels take any strides
-    is_known = is_ours or (name and not any(word in name for word in _READS_THE_LAYOUT))
+    is_known = is_ours or (name and not _reads_the_layout(node))
     return bool(is_known) and no_side_effects_between(node, node.next)
 
 

@@ -69,6 +69,10 @@ def is_idle_dropout(node: Node) -> bool:
     return drops_nothing(node.target, node.args, node.kwargs)
 
 
+def is_transposing_attribute(node: Node) -> bool:
+    return node.target is getattr and node.args[1] in ("T", "mT")
+
+
 def is_lookup(node: Node) -> bool:
     """An embedding that leaves its weights alone, and whose gradient is dense and does not count the ids."""
     if node.target is not F.embedding:

@@ -26,26 +26,26 @@ class WholeCallRemedy(KernelRemedy):
 
 
 def _replace(node: Node, whole: WholeCall) -> None:
-    parts: list[tuple[Node, Any]] = [(user, user.args[1]) for user in node.users] if whole.is_tuple else [(node, 0)]
+    parts = whole.parts(node)
     if not (tensors := [part for part, _ in parts if fx.is_float_tensor(part)]):
         return
     with inserting_for(tensors[0], before=node):
         results = whole.lowered(functools.partial(_call, node), node.args)
     for part, index in parts:
         if part in tensors:
-            substitute(part, _in_place_of(part, results[index], whole.kinds[index].gap))
+            substitute(part, _in_place_of(part, results[index], whole.kinds[index]))
     fx.remove({node, *(part for part, _ in parts)})
 
 
-def _in_place_of(part: Node, ours: Node, gap: int) -> Node:
+def _in_place_of(part: Node, ours: Node, kind: Any) -> Node:
     """Our layout stays where nothing can tell, as when a convolution is transposed for a scan. Else it is copied."""
-    if not gap and have_one_order(fx.example(ours), fx.example(part)):
+    if not kind.gap and have_one_order(fx.example(ours), fx.example(part)):
         return ours
     examples = examples_if_laid_out_as(part, fx.example(ours)) or {}
     for node, value in examples.items():
         node.meta["example_value"] = value
     with inserting_for(part, before=ours.next):
-        return fx.call(part.graph, with_gaps, ours, gap) if gap and not examples else ours
+        return fx.call(part.graph, with_gaps, ours, list(kind.order), *kind.gap) if kind.gap and not examples else ours
 
 
 def _call(place: Node, target: object, first: Node, *rest: object) -> Node:

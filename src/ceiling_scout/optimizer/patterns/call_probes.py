@@ -114,10 +114,18 @@ def _agree(found: Tensor, expected: Tensor) -> bool:
     return found.shape == expected.shape and bool((found - expected).norm() <= TOLERANCE * expected.norm())
 
 
+class Gap(NamedTuple):
+    """What was sliced off a result, such as a convolution's extra outputs."""
+
+    dim: int
+    size: int
+
+
 class Kind(NamedTuple):
     dtype: torch.dtype
     order: tuple[int, ...]  # of the dimensions in memory, outermost first
-    gap: int = 0  # between rows, as where a convolution's extra outputs are sliced off
+    gap: Gap | None = None
+    has_gaps_at_times: bool = False  # as where a scan cuts off what filled its last chunk. A trace cannot follow that
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Kind":
@@ -126,8 +134,12 @@ class Kind(NamedTuple):
     @classmethod
     def of_result(cls, tensor: Tensor) -> "Kind":
         kind = cls.of(tensor)
-        has_rows = tensor.ndim > 1 and tensor.stride(-1) == 1 and kind.order == tuple(range(tensor.ndim))
-        return kind._replace(gap=max(0, tensor.stride(-2) - tensor.shape[-1])) if has_rows else kind
+        wide = [dim for dim in kind.order if tensor.shape[dim] > 1 and tensor.stride(dim)]
+        gaps = (
+            Gap(dim, tensor.stride(outer) // tensor.stride(dim) - tensor.shape[dim])
+            for outer, dim in itertools.pairwise(wide)
+        )
+        return kind._replace(gap=next((gap for gap in gaps if gap.size > 0), None))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -136,16 +148,28 @@ def result_kinds(
     device: torch.device, _: Any,
 ) -> tuple[tuple[Kind | None, ...], bool]:  # fmt: skip
     """For each of the function's results; and whether it returns a tuple. The last argument is autocast's state."""
-    sizes = dict(guess.sizes)
-    sizes["l"] = sizes["l"] or 2
+    call = functools.partial(_kinds_at, functools.partial(function, **dict(constants)), guess, kinds, device)
+    is_one_token = dict(guess.sizes)["l"] == 1
+    found, is_tuple = call(1 if is_one_token else 2)
+    for place, kind in enumerate(found):
+        if kind and kind.gap and not is_one_token:
+            filled = call(2 + kind.gap.size)[0][place]
+            found[place] = kind if filled and filled.gap else kind._replace(gap=None, has_gaps_at_times=True)
+    return tuple(found), is_tuple
+
+
+def _kinds_at(
+    function: Callable[..., Any], guess: Guess, kinds: tuple[Kind, ...], device: torch.device, length: int
+) -> tuple[list[Kind | None], bool]:
+    sizes = dict(guess.sizes) | {"l": length}
     with unset_fake_temporarily(), FakeTensorMode(), torch.no_grad():
         tensors = {}
-        for (role, name), (dtype, order, _) in zip(guess.names, kinds, strict=True):
+        for (role, name), kind in zip(guess.names, kinds, strict=True):
             shape = [sizes[dim] for dim in guess.form.roles[role].lower()]
-            tensors[name] = torch.empty_permuted(shape, order, dtype=dtype, device=device)
+            tensors[name] = torch.empty_permuted(shape, kind.order, dtype=kind.dtype, device=device)
         try:
-            result = function(**tensors, **dict(constants))
+            result = function(**tensors)
         except (RuntimeError, ValueError):  # a view that needs sizes of 1, as the real call has and a probe has not
-            result = function(**{name: each.contiguous() for name, each in tensors.items()}, **dict(constants))
+            result = function(**{name: each.contiguous() for name, each in tensors.items()})
     results = result if (is_tuple := type(result) is tuple) else [result]
-    return tuple(None if each is None else Kind.of_result(each) for each in results), is_tuple
+    return [None if each is None else Kind.of_result(each) for each in results], is_tuple

@@ -13,12 +13,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from ceiling_scout.compat.dynamo_calls import SYMBOLS, TracedCall, intercepting_calls
 from ceiling_scout.compat.torch import FakeTensor, require_symbols
 from ceiling_scout.kernels.runtime.device import can_launch
-from ceiling_scout.optimizer.fx.layout import in_memory_order, is_dense_in, with_gaps
+from ceiling_scout.optimizer.fx.checkpoints import checkpoints_in
+from ceiling_scout.optimizer.fx.layout import in_memory_order, is_dense_in, with_gaps, would_gaps_show
+from ceiling_scout.optimizer.fx.nodes import copy_of
 from ceiling_scout.optimizer.patterns import call_probes, recurrences
 from ceiling_scout.optimizer.patterns.pure_functions import helpers_if_pure
 from ceiling_scout.utils.errors import MissingSymbol
@@ -41,22 +43,61 @@ class WholeCall:
         return [dtype and call("to", next(results), dtype) for dtype in dtypes]
 
     def as_written(self, tensors: Sequence[Tensor]) -> list[Tensor | None]:
-        result = self.function(**dict(zip(self.names.values(), tensors, strict=True)), **self.constants)
+        result = self.untouched(*tensors)
         return list(result) if self.is_tuple else [result]
 
     def laid_out(self, results: Sequence[Any]) -> list[Tensor | None]:
         """As the function's own are, but for gaps that only some lengths have."""
         return [kind and _laid_out(each, kind) for each, kind in zip(results, self.kinds, strict=True)]
 
+    def parts(self, node: Node) -> list[tuple[Node, Any]]:
+        """The node of each result that is used, and its place among the results."""
+        return [(user, user.args[1]) for user in node.users] if self.is_tuple else [(node, 0)]
+
+    def untouched(self, *tensors: Tensor) -> Any:
+        return self.function(**dict(zip(self.names.values(), tensors, strict=True)), **self.constants)
+
 
 def _laid_out(result: Tensor, kind: call_probes.Kind) -> Tensor:
     if kind.gap:
-        return with_gaps(result, kind.gap)
+        return with_gaps(result, list(kind.order), *kind.gap)
     return result if is_dense_in(result, kind.order) else in_memory_order(result, list(kind.order))
 
 
 def whole_call(node: Node) -> WholeCall | None:
     return getattr(node.target, "whole_call", None)
+
+
+def shows_lost_gaps(graph: GraphModule) -> bool:
+    """Whether the program could tell that a result is traced as dense, though it has gaps at some lengths."""
+    calls = ((node, whole) for each in _with_bodies(graph) for node in each.graph.nodes if (whole := whole_call(node)))
+    parts = ((part, whole.kinds[place]) for node, whole in calls for part, place in whole.parts(node))
+    return any(kind and kind.has_gaps_at_times and would_gaps_show(part) for part, kind in parts)
+
+
+def with_calls_untouched(graph: GraphModule) -> GraphModule:
+    """A copy whose calls give the functions' very results. It can only be run: its examples are no longer true."""
+    copy = copy_of(graph)
+    for getter in (node.all_input_nodes[0] for node in checkpoints_in(copy)):
+        traced = getattr(copy, str(getter.target))
+        setattr(copy, str(getter.target), body := with_calls_untouched(traced))
+        body.meta.update(traced.meta)
+    for node in copy.graph.nodes:
+        if whole := whole_call(node):
+            node.target = _untouched(whole)
+    copy.recompile()
+    return copy
+
+
+def _untouched(whole: WholeCall) -> Callable[..., Any]:
+    def untouched(*tensors: Tensor) -> Any:
+        return whole.untouched(*tensors)
+
+    return untouched
+
+
+def _with_bodies(graph: GraphModule) -> list[GraphModule]:
+    return [each for each in graph.modules() if isinstance(each, GraphModule)]
 
 
 def keeping_calls_whole() -> AbstractContextManager[object]:
