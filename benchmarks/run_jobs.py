@@ -41,6 +41,7 @@ REWRITTEN = ("flattened", "flattened + Liger")  # by hand, and so recorded apart
 # Liger's are last, since it patches transformers for good.
 RIVALS = ("eager", "torch.compile", "expert", *REWRITTEN, "Liger")
 TIMED_BATCHES = 20
+MORE_BATCHES = {"embed_sorted": 200}  # its sizes spread so widely that 20 are no fair sample
 UNCAPTURED_CALLS = 3  # of `generate` with no CUDA graph: the host takes seconds for each, whatever the prompt
 ROUNDED_TO = 64  # the expert's lengths
 searched = {}  # the job that `ours` has searched on in this process, with its model and plan
@@ -58,6 +59,10 @@ def drawn(job, seed, count, multiple=1):
         else:
             batches.append(job.draw())
     return batches
+
+
+def timed_count(case, options):
+    return options.batches or MORE_BATCHES.get(case, TIMED_BATCHES)
 
 
 def mean_us(job, batches):
@@ -93,7 +98,7 @@ def ours(case, options):
             job.run(batch)
             synchronize()
             steps_s.append(time.perf_counter() - started_s)
-    batches = drawn(job, 0, options.batches)
+    batches = drawn(job, 0, timed_count(case, options))
     return {
         "ours_us": round(mean_us(job, batches), 1),  # once, so that it has seen none of them
         "measured": now(),
@@ -131,7 +136,8 @@ def rival(case, name, options):
         for family in ("llama", "qwen3", "qwen3_moe"):
             getattr(liger, f"apply_liger_kernel_to_{family}")()
     job, is_expert, is_generating = JOBS[case](), name == "expert", case in GENERATING
-    count = min(options.batches, UNCAPTURED_CALLS) if is_generating and not is_expert else options.batches
+    count = timed_count(case, options)
+    count = min(count, UNCAPTURED_CALLS) if is_generating and not is_expert else count
     batches = drawn(job, 0, count, ROUNDED_TO if is_expert else 1)
     if name == "eager":
         return eager(job, batches)
@@ -160,7 +166,7 @@ def rival(case, name, options):
 
 def rewritten(case, name, options):
     job = JOBS[case]()
-    batches = [flattened.flatten(batch) for batch in drawn(job, 0, options.batches)]
+    batches = [flattened.flatten(batch) for batch in drawn(job, 0, timed_count(case, options))]
     job, errors = flattened.rewritten(case, job, with_liger="Liger" in name)
     for batch in batches * 2:
         job.run(batch)
@@ -203,7 +209,7 @@ def main():
     parser.add_argument("names", nargs="+", choices=[*JOBS, "ours", *RIVALS], metavar="JOB... VARIANT...")
     parser.add_argument("--allow", action="append", default=[], choices=["int4", "fp8"], help="for ours")
     parser.add_argument("--first-steps", type=int, help="after the search, watched for stalls (200, or 20 calls)")
-    parser.add_argument("--batches", type=int, default=TIMED_BATCHES, help="to time; with fewer, nothing is saved")
+    parser.add_argument("--batches", type=int, help="to time; with fewer than usual, nothing is saved")
     parser.add_argument(
         "--go-on-while-compiling", action="store_true", help="for a rival that takes minutes to compile"
     )
@@ -222,7 +228,7 @@ def main():
         try:
             found = measure(case, variant, options)
             print(case, variant, found, f"after {sharing.clock_s() - started_s:.0f} s", flush=True)
-            if options.batches >= TIMED_BATCHES:
+            if timed_count(case, options) >= MORE_BATCHES.get(case, TIMED_BATCHES):
                 keep(case, found)
         except Exception:  # a failure loses no other
             traceback.print_exc()
