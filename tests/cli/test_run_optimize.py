@@ -132,10 +132,12 @@ def test_the_script_goes_on_as_if_nothing_had_happened(tuned, capfd):
 
 def test_a_plan_reaches_every_rank_and_they_stay_in_step(tuned):
     folder, done = tuned
-    remedies = [{"name": "fused-optimizer", "change": "", "gain": None, "error": 0}]
+    names = "fused-optimizer", "static-cache"  # the second cannot serve this model
+    remedies = [{"name": name, "change": "", "gain": None, "error": 0} for name in names]
     (folder / "fused.json").write_text(json.dumps(json.loads(done.stdout) | {"remedies": remedies}))
     done = torchrun(2, "-m", "ceiling_scout", "run", "--plan", "fused.json", "train.py", cwd=folder)
     assert done.returncode == 0 and done.stderr.count("Applied the plan") == 1, done.stderr
+    assert ": fused-optimizer.\nLeaving out static-cache" in done.stderr
     first, second = results(done.stdout)
     assert first == second and first[0] == "True"
 

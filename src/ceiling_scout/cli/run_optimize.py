@@ -118,6 +118,8 @@ class OptimizingRun:
         return self._run(watch, f"The script {fitting} that {path} fits. Run it with --optimize, in one process.")
 
     def _apply(self, model: "torch.nn.Module", record: PlanRecord, optimizer: "torch.optim.Optimizer | None") -> None:
+        from ceiling_scout.optimizer.install import plan_of
+
         try:
             with warnings.catch_warnings(record=True) as cautions:
                 warnings.simplefilter("always", UserWarning)
@@ -127,9 +129,9 @@ class OptimizingRun:
             return
         self._got_a_plan()
         if rank_and_world_size()[0] == 0:
-            progress(
-                f"Applied the plan to {record.model.name}: {', '.join(r.name for r in record.remedies) or 'empty'}."
-            )
+            forward = next(filter(None, map(plan_of, model.modules())), None)  # it may lie within wrappers
+            names = ", ".join(remedy.name for remedy in forward.remedies) if forward else "no remedy"
+            progress(f"Applied the plan to {record.model.name}: {names}.")
             for caution in cautions:
                 progress(str(caution.message))
             if self.as_json:
