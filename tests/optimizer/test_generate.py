@@ -378,6 +378,24 @@ def test_a_change_in_the_middle_of_a_call(change):
     assert planned(model).steps_taken >= 5 and len(found[0][1]) == (3 if "hook" in change else 0)
 
 
+@pytest.mark.parametrize("change", ["new data", "global hook"])
+def test_a_streamers_change_holds_from_the_next_token(change, lean_loops):
+    model, eager, _ = pair()
+    prompt, found = tokens(1, 4), []
+    for each in (model, eager):
+        seen, streamed = [], []
+
+        def put(_, each=each, seen=seen, streamed=streamed):
+            streamed.append(CHANGES[change](each, seen) if len(streamed) == 6 else None)
+
+        streamer = types.SimpleNamespace(put=put, end=lambda: None)
+        found.append((each.generate(prompt, max_new_tokens=9, min_new_tokens=9, streamer=streamer), seen))
+        for handle in filter(None, streamed):
+            handle.remove()
+    torch.testing.assert_close(*found, atol=2e-4, rtol=2e-4)
+    assert lean_loops
+
+
 def test_a_criterion_costs_no_guards_until_it_changes_the_model(monkeypatch):
     model, eager, _ = pair()
     prompt, found, graphs = tokens(1, 4), [], []

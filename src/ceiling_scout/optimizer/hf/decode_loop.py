@@ -68,6 +68,8 @@ def decode(
     logits = outputs.logits[:, -1].to(input_ids.device)
     # Rows that have ended are fed the pad token, and so are filler rows. It may be -1, if no row is meant to end.
     can_feed_pad = len(input_ids) == 1 or 0 <= pad < logits.shape[-1]
+    # A streamer of the user's own may change the model, so it must have its token before the next step runs.
+    runs_ahead = can_feed_pad and (streamer is None or type(streamer).__module__.startswith("transformers."))
     scores = _processed(processors, input_ids, logits)  # which may cut the vocabulary short
     sampler = decoder.sampler_for(rules, scores)
     sampler.begin(rules, input_ids, start)
@@ -82,7 +84,7 @@ def decode(
             sampler.draw()
             sampler.choose(scores)
         all_ended = text.add()
-        is_last = text.steps == steps or decoder.has_hooks() or not can_feed_pad
+        is_last = text.steps == steps or decoder.has_hooks() or not runs_ahead
         if is_last and (all_ended() or text.steps == steps):
             break
         if is_chained and decoder.may_drop_rows() and (places := live.shrink(text.padded_rows, steps - text.steps)):
