@@ -892,6 +892,14 @@ def test_an_embedded_prompt_takes_no_step_past_the_last_position():
     assert_same_tokens(model, eager, inputs_embeds=torch.randn(1, 10, 64, device=DEVICE), **options)
 
 
+@pytest.mark.parametrize("samples", [False, True])
+def test_a_processor_pools_the_scores_of_all_prompts(samples, lean_loops):
+    model, eager, _ = pair()
+    options = {"logits_processor": [lambda ids, scores: scores.mean(0, keepdim=True)], "do_sample": samples}
+    assert_same_tokens(model, eager, tokens(3, 4), max_new_tokens=6, **options)
+    assert lean_loops
+
+
 def test_a_processor_cuts_the_vocabulary_short():
     model, eager, _ = pair()
     processors = [lambda ids, scores: scores[:, :100]]

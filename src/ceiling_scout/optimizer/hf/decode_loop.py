@@ -71,7 +71,7 @@ def decode(
     # A streamer of the user's own may change the model, so it must have its token before the next step runs.
     runs_ahead = can_feed_pad and (streamer is None or type(streamer).__module__.startswith("transformers."))
     scores = _processed(processors, input_ids, logits)  # which may cut the vocabulary short
-    sampler = decoder.sampler_for(rules, scores)
+    sampler = decoder.sampler_for(rules, scores.expand(len(input_ids), -1))
     sampler.begin(rules, input_ids, start)
     text = _Text(input_ids, sampler, stopping_criteria, streamer, rules.steps_with_no_end())
     next_inputs, live, is_chained = _NextInputs(model, model_kwargs), LiveRows(len(input_ids)), False
@@ -81,8 +81,11 @@ def decode(
             decoder.sample(sampler)
         else:
             scores = _processed(processors, text.ids(), logits) if text.steps else scores
-            sampler.draw()
-            sampler.choose(scores)
+            if processors and len(scores) == 1 < len(input_ids):
+                sampler.choose_for_all(scores)
+            else:
+                sampler.draw()
+                sampler.choose(scores)
         all_ended = text.add()
         is_last = text.steps == steps or decoder.has_hooks() or not runs_ahead
         if is_last and (all_ended() or text.steps == steps):

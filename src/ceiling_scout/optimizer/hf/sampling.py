@@ -161,6 +161,12 @@ class Sampler:
         if self._noise is not None:
             assert_async(self.state.is_valid, "probability tensor contains either `inf`, `nan` or element < 0")
 
+    def choose_for_all(self, scores: Tensor) -> None:
+        """From one row, into which a processor has pooled the batch. transformers draws once, and broadcasts."""
+        if self._noise is not None:
+            self._noise[1:] = self._noise[:1].exponential_()
+        self.choose(scores.repeat(len(self.ended), 1))
+
     def tokens(self, start: int, stop: int) -> Tensor:
         """A view of those steps' tokens, a row for each sequence. It must not wrap around the history."""
         first = start % len(self.state.tokens)
