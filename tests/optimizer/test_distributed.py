@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 from padded_batches import texts
 from small_models import DEVICE, VOCABULARY, decoder, tokens
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
@@ -187,6 +188,25 @@ def padded_batch():
     torch.manual_seed(0)
     batch = texts([9, 3])
     return batch | {"labels": batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)}
+
+
+@pytest.mark.parametrize("way", ["around each shard", "within each shard", "within one shard"])
+@pytest.mark.filterwarnings("ignore:Ceiling Scout")
+def test_a_plan_says_so_if_checkpoints_hide_the_sharded_layers(one_rank, way):
+    model = decoder(dtype=torch.float32, num_hidden_layers=1).train()
+    layers = model.model.layers
+    if way == "within each shard":
+        layers[0] = checkpoint_wrapper(layers[0])
+    else:
+        model.gradient_checkpointing_enable()
+    cs.apply(model, plan_for(model, ["no-needless-mask"]))
+    if way != "within one shard":
+        fully_shard(layers[0])
+    fsdp_root(model)(**padded_batch()).loss.backward()
+    forward = plan_of(model)
+    codes = [part.code for graph in forward.tracer.graphs for part in graph.modules()]
+    is_said = any("checkpoint_wrapper" in reason for reason in forward.notices.reasons)
+    assert is_said == (way == "around each shard") == ("scaled_dot_product_attention" not in "".join(codes))
 
 
 def finding_unused(model):
