@@ -378,6 +378,24 @@ def test_a_change_in_the_middle_of_a_call(change):
     assert planned(model).steps_taken >= 5 and len(found[0][1]) == (3 if "hook" in change else 0)
 
 
+@pytest.mark.parametrize("change", ["new data", "global hook"])
+def test_a_streamers_change_holds_from_the_next_token(change, lean_loops):
+    model, eager, _ = pair()
+    prompt, found = tokens(1, 4), []
+    for each in (model, eager):
+        seen, streamed = [], []
+
+        def put(_, each=each, seen=seen, streamed=streamed):
+            streamed.append(CHANGES[change](each, seen) if len(streamed) == 6 else None)
+
+        streamer = types.SimpleNamespace(put=put, end=lambda: None)
+        found.append((each.generate(prompt, max_new_tokens=9, min_new_tokens=9, streamer=streamer), seen))
+        for handle in filter(None, streamed):
+            handle.remove()
+    torch.testing.assert_close(*found, atol=2e-4, rtol=2e-4)
+    assert lean_loops
+
+
 def test_a_criterion_costs_no_guards_until_it_changes_the_model(monkeypatch):
     model, eager, _ = pair()
     prompt, found, graphs = tokens(1, 4), [], []
@@ -872,6 +890,14 @@ def test_an_embedded_prompt_takes_no_step_past_the_last_position():
     model, eager, _ = pair(randomized(T.GPT2LMHeadModel(config), torch.float32))
     options = {"max_new_tokens": 9, "stopping_criteria": [Stop(torch.tensor([3], device=DEVICE))]}
     assert_same_tokens(model, eager, inputs_embeds=torch.randn(1, 10, 64, device=DEVICE), **options)
+
+
+@pytest.mark.parametrize("samples", [False, True])
+def test_a_processor_pools_the_scores_of_all_prompts(samples, lean_loops):
+    model, eager, _ = pair()
+    options = {"logits_processor": [lambda ids, scores: scores.mean(0, keepdim=True)], "do_sample": samples}
+    assert_same_tokens(model, eager, tokens(3, 4), max_new_tokens=6, **options)
+    assert lean_loops
 
 
 def test_a_processor_cuts_the_vocabulary_short():
