@@ -900,6 +900,35 @@ def test_a_processor_pools_the_scores_of_all_prompts(samples, lean_loops):
     assert lean_loops
 
 
+@pytest.mark.parametrize("penalty", [1.0, 5.0])
+def test_a_criterion_edits_the_text(penalty, lean_loops):
+    def edit(ids, scores):
+        if ids.shape[1] == 9:
+            ids[:, -1] = 9
+        return torch.zeros(len(ids), dtype=torch.bool, device=DEVICE)
+
+    model, eager, _ = pair()
+    options = {"stopping_criteria": [edit], "repetition_penalty": penalty, "min_new_tokens": 10}
+    assert_same_tokens(model, eager, tokens(2, 4), max_new_tokens=10, **options)
+    assert lean_loops
+
+
+@pytest.mark.parametrize("limit", [7, 12, 40])
+def test_a_processor_moves_the_length_limit(limit, lean_loops):
+    def generated(model, prompt):
+        criterion = T.MaxLengthCriteria(16)
+
+        def move(ids, scores):
+            criterion.max_length = limit if ids.shape[1] >= 10 else 16
+            return scores
+
+        options = {"stopping_criteria": [criterion], "logits_processor": [move]}
+        return model.generate(prompt, max_new_tokens=40, min_new_tokens=40, **options)
+
+    (model, eager, _), prompt = pair(), tokens(2, 4)
+    assert torch.equal(generated(model, prompt), generated(eager, prompt)) and lean_loops
+
+
 def test_a_processor_cuts_the_vocabulary_short():
     model, eager, _ = pair()
     processors = [lambda ids, scores: scores[:, :100]]

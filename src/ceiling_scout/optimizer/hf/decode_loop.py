@@ -69,7 +69,8 @@ def decode(
     # Rows that have ended are fed the pad token, and so are filler rows. It may be -1, if no row is meant to end.
     can_feed_pad = len(input_ids) == 1 or 0 <= pad < logits.shape[-1]
     # A streamer of the user's own may change the model, so it must have its token before the next step runs.
-    runs_ahead = can_feed_pad and (streamer is None or type(streamer).__module__.startswith("transformers."))
+    runs_ahead = can_feed_pad and not _is_users(streamer)
+    runs_users_code = any(map(_is_users, (streamer, *processors, *stopping_criteria)))
     scores = _processed(processors, input_ids, logits)  # which may cut the vocabulary short
     sampler = decoder.sampler_for(rules, scores.expand(len(input_ids), -1))
     sampler.begin(rules, input_ids, start)
@@ -87,14 +88,20 @@ def decode(
                 sampler.draw()
                 sampler.choose(scores)
         all_ended = text.add()
-        is_last = text.steps == steps or decoder.has_hooks() or not runs_ahead
-        if is_last and (all_ended() or text.steps == steps):
+        if runs_users_code:  # which may have moved the limit
+            steps = _max_length(stopping_criteria) - input_ids.shape[1]
+        is_last = text.steps >= steps or decoder.has_hooks() or not runs_ahead
+        if is_last and (all_ended() or text.steps >= steps):
             break
         if is_chained and decoder.may_drop_rows() and (places := live.shrink(text.padded_rows, steps - text.steps)):
             kept, is_chained = torch.tensor(places, device=input_ids.device), False
             decoder.keep_rows(kept)
             next_inputs.keep_rows(kept)
             sampler.keep_rows(live.rows)
+        if text.may_be_edited:
+            sampler.mark_seen(text.ids())
+            if is_chained:
+                decoder.feed(sampler.of_kept_rows(text.ids()[:, -1:]))
         if not (is_chained := is_chained and decoder.step_again()):
             outputs = model(**next_inputs(outputs, sampler.of_kept_rows(text.ids())), return_dict=True)
             logits = outputs.logits[:, -1].to(input_ids.device)
@@ -122,6 +129,7 @@ class _Text:
         self.padded_rows: list[int] = []  # for each row, whether it was last seen to have ended for good
         ours = (generation.MaxLengthCriteria, generation.EosTokenCriteria)
         self._criteria = [each for each in criteria if type(each) not in ours]
+        self.may_be_edited = any(map(_is_users, self._criteria))
         # Without an end token, transformers goes on with a row that a criterion has stopped.
         self._ended = sampler.ended if self._pads or not self._criteria else torch.zeros_like(sampler.ended)
 
@@ -200,6 +208,10 @@ class _NextInputs:
                 for name, value in self._inputs.items()
             )
         )
+
+
+def _is_users(callback: Any) -> bool:
+    return callback is not None and not type(callback).__module__.startswith("transformers.")
 
 
 def _pads(criteria: Any) -> bool:

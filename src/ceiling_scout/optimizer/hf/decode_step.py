@@ -202,6 +202,10 @@ class DecodeStep:
         self._slots.fill_(length)
         return True
 
+    def feed(self, tokens: Tensor) -> None:
+        """In place of those that `sample` has just chosen."""
+        self._columns[self._names.ids][: len(tokens)] = tokens
+
     def launch(self) -> None:
         assert self.replay
         with taking_turns():

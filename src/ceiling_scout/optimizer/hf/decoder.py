@@ -171,6 +171,10 @@ class Decoder:
         assert self._call and self._call.step
         self._call.step.sample(sampler, self._captures[1])
 
+    def feed(self, tokens: Tensor) -> None:
+        assert self._call and self._call.step
+        self._call.step.feed(tokens)
+
     def step_again(self) -> bool:
         """False if the chain ends here, and the model must be called."""
         call = self._call

@@ -129,13 +129,21 @@ class Sampler:
         if batch < len(state.ended):
             state.ended[batch:] = 1
         if state.seen is not None:
-            vocab, places = len(state.is_end), torch.arange(input_ids.shape[1], device=input_ids.device)
-            counts = (places >= torch.as_tensor(penalty_start).to(places).view(-1, 1)) & (input_ids < vocab)
-            seen = state.seen.new_zeros((batch, vocab + 1)).scatter_(1, torch.where(counts, input_ids.long(), vocab), 1)
-            state.seen[:batch] = seen[:, :vocab]
+            self._penalty_start = torch.as_tensor(penalty_start).to(input_ids.device).view(-1, 1)
+            self.mark_seen(input_ids)
         if state.noise is not None:
             self._noise = state.noise[:batch]
             state.is_valid.fill_(1)
+
+    def mark_seen(self, input_ids: Tensor) -> None:
+        """The penalty is for this text's tokens, and no others."""
+        if (seen := self.state.seen) is None:
+            return
+        (batch, length), vocab = input_ids.shape, len(self.state.is_end)
+        counts = (torch.arange(length, device=input_ids.device) >= self._penalty_start) & (input_ids < vocab)
+        counts &= input_ids >= 0  # a row that has ended may be padded with -1
+        marks = seen.new_zeros((batch, vocab + 1)).scatter_(1, torch.where(counts, input_ids.long(), vocab), 1)
+        seen[:batch] = marks[:, :vocab]
 
     def draw(self) -> None:
         """What `torch.multinomial` would. How much that is depends on the real batch, so no graph holds this."""
