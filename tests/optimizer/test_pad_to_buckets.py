@@ -135,7 +135,19 @@ def within(ids):
     return torch.arange(ids.shape[1], device=DEVICE) < (ids >= 0).sum(1, keepdim=True)
 
 
+def in_a_window(x, ids):
+    """The last position is padding, so all keys near a late row of the filler are."""
+    at, kept = torch.arange(x.shape[1], device=DEVICE), positions_left(ids) > 1
+    return scores(x).masked_fill(~(kept[:, None] & ((at[:, None] - at).abs() < 3)), -torch.inf).softmax(-1) @ x
+
+
+def tokens_left(ids):
+    return ((ids >= 0).sum(1, keepdim=True) - (ids >= 0).cumsum(1) + 1)[..., None]
+
+
 EXTENDED = {
+    "a window with padding": lambda m, x, ids: in_a_window(x, ids),
+    "differences": lambda m, x, ids: ((x[:, 1:] - x[:, :-1]).square() + 1e-6).sqrt(),
     "a sum": lambda m, x, ids: x.exp().sum(1),
     "a count of tokens": lambda m, x, ids: x * ids[:, :1, None].clone().add_(x.shape[1]),
     "a split at the end": lambda m, x, ids: x.tensor_split([x.shape[1]], 1)[0] * 2,
@@ -169,6 +181,8 @@ EXTENDED = {
     "a loose clamp": lambda m, x, ids: x + m.table(torch.arange(x.shape[1], device=DEVICE).clamp(0, 511)),
 }
 LEFT_ALONE = {
+    "a division by the tokens left": lambda m, x, ids: x / tokens_left(ids),
+    "a logarithm of what is left": lambda m, x, ids: (20 - x.sigmoid().cumsum(1)).log().mT @ x,
     "a mean": lambda m, x, ids: x.mean(1),
     "a division by the length": lambda m, x, ids: x.sum(1) / x.shape[1],
     "a fill with the length": lambda m, x, ids: x + torch.full((4,), x.shape[1], device=DEVICE),
@@ -213,6 +227,42 @@ def compared_with_eager(model, lengths):
 def test_the_filler_reaches_no_result(name):
     remedy = compared_with_eager(Formula((EXTENDED | LEFT_ALONE)[name]), lengths=(5, 11, 16, 19))
     assert bool(remedy.summary()) == (name in EXTENDED), remedy.obstacle()
+
+
+class Series(nn.Module):
+    def __init__(self, formula):
+        super().__init__()
+        self.formula, self.linear = formula, nn.Linear(4, 4, device=DEVICE)
+
+    def forward(self, x):
+        return self.formula(self.linear(x), x[..., :1]).mT @ x
+
+
+def repulsion(x, times):
+    at = torch.arange(x.shape[1], device=DEVICE)
+    return (1 / (times - times.mT).abs().masked_fill(at[:, None] == at, 1)) @ x
+
+
+SERIES = {
+    "speeds": lambda x, times: F.pad(x[:, 1:] / (times[:, 1:] - times[:, :-1]), (0, 0, 1, 0)),
+    "speeds by padding": lambda x, times: x / (times - F.pad(times, (0, 0, 1, -1))),
+    "repulsion": repulsion,
+    "positions left": lambda x, times: x / positions_left(times[..., 0].abs())[..., None],
+}
+
+
+@pytest.mark.parametrize("trains", [True, False])
+@pytest.mark.parametrize("name", SERIES)
+def test_positions_that_differ_in_the_data_give_no_nan_in_the_filler(name, trains):
+    eager = copy.deepcopy(model := Series(SERIES[name]).double())
+    remedied(model, ["pad-to-buckets"])
+    for length in (10, 11):  # the second makes it symbolic
+        x, found = torch.randn(2, length, 4, device=DEVICE, dtype=torch.float64), []
+        for each in (model, eager):
+            with torch.set_grad_enabled(trains):
+                output = each(x)
+            found.append([output, *(torch.autograd.grad(output.sum(), each.linear.weight) if trains else ())])
+        torch.testing.assert_close(*found)
 
 
 def turning_autograd_on(m, x, ids):

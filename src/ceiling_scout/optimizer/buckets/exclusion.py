@@ -20,6 +20,7 @@ from ceiling_scout.optimizer.fx import nodes as fx
 from ceiling_scout.optimizer.fx.effects import is_ever_written, written_by
 from ceiling_scout.optimizer.fx.layout import memory_order
 from ceiling_scout.optimizer.fx.replace import inserting_for
+from ceiling_scout.optimizer.fx.values import number_in
 from ceiling_scout.optimizer.padding import tokenwise
 from ceiling_scout.optimizer.padding.sdpa import arguments_of
 from ceiling_scout.optimizer.padding.subgraphs import with_ancestors
@@ -45,6 +46,8 @@ _KEEPS_ZEROS = _WEIGHING | _PRODUCTS | fx.CURVES - {"sigmoid"} | fx.ROW_STATISTI
 }  # fmt: skip
 _DIVISIONS = frozenset({"div", "truediv", "itruediv", "divide", "true_divide"})
 _INFINITE_AT_ZERO = frozenset({"log", "sqrt", "rsqrt", "reciprocal"})  # in value or slope
+_SUBTRACTIONS = frozenset({"sub", "isub", "rsub", "subtract"})
+_REFORMING = fx.CASTS | RESHAPES | {"getitem", "long", "double", "clone", "expand"}
 
 
 class Exclusion:
@@ -53,6 +56,7 @@ class Exclusion:
         self._masks: dict[tuple[Node, Node], Node] = {}
         # Tensors with several rows a position, such as one for each head, and the steps that they had before.
         self._folded: dict[Node, list[tuple[Any, Any]]] = {}
+        self._may_hide_rows = any(map(self._hides_by_data, self._graph.nodes))
 
     def apply_to(self, node: Node) -> None:
         self._count_the_real_length(node)
@@ -116,9 +120,45 @@ class Exclusion:
 
     def _elementwise(self, node: Node) -> bool:
         self._broadcast(node.all_input_nodes, self._filler.runs(node))
-        if torch.is_grad_enabled():
+        subtracts = fx.called(node).rstrip("_") in _SUBTRACTIONS
+        if subtracts and any(map(self._is_running_total, node.all_input_nodes)):
+            self._check_readers_of_zeros(node, of_any_sign=True)
+        elif subtracts and self._compares_positions(node):
+            self._check_readers_of_zeros(node)
+        if torch.is_grad_enabled() or subtracts:
             self._repeat_the_last_position(node)
         return isinstance(fx.example(node), Tensor)
+
+    def _is_running_total(self, node: Node) -> bool:
+        """It goes on growing in the filler, past the real total."""
+        return any(fx.called(each) == "cumsum" and _comes_from_data(each) for each in _forms_of(node))
+
+    def _compares_positions(self, node: Node) -> bool:
+        """Neighbours or all pairs. The filler repeats the last position, so their differences are zeros there."""
+        operands = [each for each in node.all_input_nodes if any(self._filler.runs(each)) and _comes_from_data(each)]
+        are_pairs = any(self._count_of_runs(each) < self._count_of_runs(node) for each in operands)
+        is_shifted = any(self._shifts(each) for operand in operands for each in _forms_of(operand))
+        return len(operands) == 2 and (is_shifted or (are_pairs and fx.is_float_tensor(node)))
+
+    def _shifts(self, node: Node) -> bool:
+        sources = {run for each in node.all_input_nodes for run in self._filler.runs(each)}
+        return any(self._filler.runs(node)) and (
+            fx.called(node) == "pad" or any(run and run not in sources for run in self._filler.runs(node))
+        )
+
+    def _count_of_runs(self, node: Node) -> int:
+        return sum(run is not None for run in self._filler.runs(node))
+
+    def _hides_by_data(self, node: Node) -> bool:
+        """With minus infinity, as padding is. Along with a window, that may hide all from a row of the filler."""
+        if (name := fx.called(node).rstrip("_")) not in ("masked_fill", "where"):
+            return False
+        masks = (each for each in node.all_input_nodes if getattr(fx.example(each), "dtype", None) == torch.bool)
+        values = (*node.args, *node.kwargs.values())[1 + (name == "masked_fill") :]
+        return -math.inf in map(number_in, values) and any(
+            each.op == "placeholder" and _has_tensors(each) and fx.stored_tensor(each) is None
+            for each in with_ancestors(masks)
+        )
 
     def _repeat_the_last_position(self, node: Node) -> None:
         """In `arange(length) < lengths`, filler would pass for padding, which a model may never have had to survive."""
@@ -223,11 +263,16 @@ class Exclusion:
                 self._check_readers_of_zeros(node)
             else:
                 hidden = self._filler.hidden(runs, dims[0] % len(runs))
-                node.replace_input_with(x, fx.call(self._graph, "masked_fill", x, hidden, -math.inf))
+                rows = [dim for dim in range(len(runs)) if self._may_hide_rows and dim != dims[0] % len(runs)]
+                finite = self._filler.filled(x, rows, 0)
+                node.replace_input_with(x, fx.call(self._graph, "masked_fill", finite, hidden, -math.inf))
         return True
 
-    def _check_readers_of_zeros(self, node: Node) -> None:
-        """A filler position that sums only filler is zero. Dividing by it, say, would make the gradients NaN."""
+    def _check_readers_of_zeros(self, node: Node, of_any_sign: bool = False) -> None:
+        """A filler position that sums only filler is zero. Dividing by it, say, would make the gradients NaN.
+
+        If the filler may be negative too, adding a number is no protection.
+        """
         seen, waiting = {node}, [node]
         while waiting:
             zeros = waiting.pop()
@@ -235,7 +280,8 @@ class Exclusion:
                 name = fx.called(user).rstrip("_")
                 if name in _INFINITE_AT_ZERO or (name in _DIVISIONS and zeros in user.args[1:]):
                     raise NotExtensible(f"`{name}` could meet a zero in the filler")
-                if user not in seen and (name in _KEEPS_ZEROS or name in _DIVISIONS or _rearranges(user)):
+                is_offset = of_any_sign and name in _SUBTRACTIONS | {"add", "iadd"} and len(user.all_input_nodes) == 1
+                if user not in seen and (name in _KEEPS_ZEROS or name in _DIVISIONS or _rearranges(user) or is_offset):
                     seen.add(user)
                     waiting.append(user)
 
@@ -481,6 +527,12 @@ def _only_weighs(node: Node) -> bool:
         or ((fx.op_name(user) in _WEIGHING or _rearranges(user)) and _only_weighs(user))
         for user in node.users
     )
+
+
+def _forms_of(node: Node) -> list[Node]:
+    """Itself, and what it is cast, reshaped or sliced from."""
+    is_reformed = fx.called(node) in _REFORMING or _rearranges(node)
+    return [node, *(_forms_of(node.all_input_nodes[0]) if is_reformed else ())]
 
 
 def _comes_from_data(node: Node) -> bool:
