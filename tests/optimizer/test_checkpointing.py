@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from imitated_graphs import imitate_graphs
 from kernel_checks import DEVICE
+from rewriting import rewritten
 from small_models import decoder, padding_mask, remedied, tokens
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -66,6 +67,7 @@ def test_one_trace_serves_a_default_cache_and_a_hook_that_is_added_again_in_each
     assert len(hooks) > 3 and len(forward.tracer.graphs) == 1 and forward.remedies[0].summary()
 
 
+@pytest.mark.filterwarnings("ignore:Ceiling Scout")
 @pytest.mark.parametrize("by_a_hook", [False, True])
 def test_frozen_embeddings_that_the_caller_sees_have_a_gradient(by_a_hook):
     model, ids, seen = decoder(dtype=torch.float32, num_hidden_layers=1).train(), tokens(1, 4), []
@@ -180,3 +182,16 @@ def test_a_captured_checkpoint_repeats_its_draws(draw, monkeypatch):
         torch.testing.assert_close(torch.autograd.grad(y.sum(), model.gain)[0], 2 * y / model.gain)
         masks.add(str((y == 0).tolist()))
     assert forward.remedies[0].summary() and not forward.notices.reasons and len(masks) == 6
+
+
+@pytest.mark.parametrize("breaks", [False, True])
+def test_a_layer_that_a_graph_break_leaves_untraced_is_named(breaks, recwarn):
+    def layer(x):
+        if breaks:
+            torch._dynamo.graph_break()
+        return x.sin().cos()
+
+    forward = rewritten(lambda x: checkpoint(layer, x * 2, use_reentrant=False).exp(), "fused-norm")
+    x = torch.randn(3, 4, device=DEVICE, requires_grad=True)
+    torch.testing.assert_close(forward(x), layer(x * 2).exp())
+    assert any("A checkpointed layer runs without" in str(each.message) for each in recwarn) == breaks

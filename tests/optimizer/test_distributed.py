@@ -206,7 +206,8 @@ def test_a_plan_says_so_if_checkpoints_hide_the_sharded_layers(one_rank, way):
     forward = plan_of(model)
     codes = [part.code for graph in forward.tracer.graphs for part in graph.modules()]
     is_said = any("checkpoint_wrapper" in reason for reason in forward.notices.reasons)
-    assert is_said == (way == "around each shard") == ("scaled_dot_product_attention" not in "".join(codes))
+    assert is_said == ("scaled_dot_product_attention" not in "".join(codes))
+    assert not is_said or way == "around each shard"  # which newer transformers moves within the shard
 
 
 def finding_unused(model):

@@ -160,6 +160,20 @@ def leaving_cut_off_checkpoints() -> AbstractContextManager[None]:
     return patch_attr(CheckpointHigherOrderVariable, "_call_function", call_function)
 
 
+def noting_untraced_checkpoints(note: Callable[[], None]) -> AbstractContextManager[None]:
+    """A graph break within a checkpoint leaves all of its function untraced."""
+    trace = CheckpointHigherOrderVariable._call_function
+
+    def call_function(*args: Any) -> Any:
+        try:
+            return trace(*args)
+        except torch._dynamo.exc.Unsupported:
+            note()
+            raise
+
+    return patch_attr(CheckpointHigherOrderVariable, "_call_function", call_function)
+
+
 @contextmanager
 def symbolic_sizes(marks: Sequence[tuple[Tensor, Sequence[int]]]) -> Iterator[None]:
     """Have these dimensions traced as symbols. The tensors are left with no mark."""

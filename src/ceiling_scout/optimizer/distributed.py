@@ -14,7 +14,6 @@ from ceiling_scout.compat.autograd import GRADIENT_HOOKS, add_unnoted_prehook
 from ceiling_scout.compat.dynamo import UserCompile
 from ceiling_scout.compat.modules import is_managed_by_fsdp
 from ceiling_scout.compat.torch import tree_leaves
-from ceiling_scout.compat.transformers import checkpoint_options
 from ceiling_scout.optimizer.install import RemediedForward
 from ceiling_scout.optimizer.remedy import Build, Remedy
 from ceiling_scout.utils.errors import ScoutError
@@ -78,18 +77,9 @@ class _ShardingWatch(Remedy):
     def __init__(self, forward: RemediedForward) -> None:
         super().__init__(forward.rewriter.model)
         self._remedies, self._installation, self._has_seen = forward.remedies, forward.installation, False
-        self.notices = forward.notices
 
     def dispatch(self, graph: GraphModule, build: Build) -> None:
-        if not is_sharded(self.model):
-            return
-        if any(map(_checkpoints_a_shard, self.model.modules())):
-            self.notices.step_aside(
-                "The checkpointed layers run",
-                "FSDP's hooks cannot be traced inside a checkpoint. In place of gradient_checkpointing_enable, "
-                "put torch's checkpoint_wrapper around each layer before fully_shard",
-            )
-        if self._has_seen:
+        if self._has_seen or not is_sharded(self.model):
             return
         self._has_seen = True
         self._installation.enter_context(self.model.register_forward_hook(_move_fsdp_hooks))
@@ -98,16 +88,6 @@ class _ShardingWatch(Remedy):
         for remedy in (each for each in self._remedies if each.unfit_for_fsdp and each.only_launches):
             vars(remedy)["build"] = lambda run, *_: run  # a replayed backward pass would read freed weights
             remedy.notices.say(f"The model runs without {remedy.name}: {remedy.unfit_for_fsdp}.")
-
-
-def _checkpoints_a_shard(module: Module) -> bool:
-    """transformers gives its options to the stack of layers too, which checkpoints nothing itself."""
-    if not (module.training and checkpoint_options(module)):
-        return False
-    _, *parts = module.modules()
-    return not any(map(checkpoint_options, parts)) and any(
-        own_class(each) is not type(each) for each in (module, *parts)
-    )
 
 
 def _move_fsdp_hooks(_model: Module, _inputs: Any, output: Any) -> None:

@@ -18,12 +18,14 @@ from ceiling_scout.compat.dynamo import (
     compile_with,
     forget_traces,
     leaving_cut_off_checkpoints,
+    noting_untraced_checkpoints,
     running_fake_ops_through,
     suppressing_errors,
     symbolic_sizes,
     tracing_data_dependent_sizes,
     without_lru_cache_warning,
 )
+from ceiling_scout.compat.modules import is_managed_by_fsdp
 from ceiling_scout.optimizer.backend import Rewriter
 from ceiling_scout.optimizer.fx.checkpoints import with_real_checkpoints
 from ceiling_scout.optimizer.fx.fake_memo import FakeMemo
@@ -61,6 +63,7 @@ class Tracer:
         self.graphs: list[GraphModule] = []
         self._traces = Counter[CodeType]()
         self._misses, self._own = 0, _Counts()
+        self._why_untraced_checkpoint: str | None = None  # kept, since later trials share the trace
         self._non_reentrant, self._repeated_hooks = NonReentrant(), RepeatedHooks()
 
     def __call__(self, rewriter: Rewriter, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -80,7 +83,9 @@ class Tracer:
             REQUEST.reset(taken)
             _REWRITER.reset(entered)
         self._misses = 0 if self._own.misses == misses else self._misses + 1
-        if rewriter.runs == runs and self._own.untraced == untraced:
+        if self._why_untraced_checkpoint:
+            rewriter.notices.step_aside("A checkpointed layer runs", self._why_untraced_checkpoint)
+        elif rewriter.runs == runs and self._own.untraced == untraced:
             rewriter.notices.step_aside(
                 "Some calls run" if self.graphs else "The model runs", "Dynamo could trace no part of it"
             )
@@ -143,6 +148,7 @@ class Tracer:
             keeping_calls_whole(),
             tracing_data_dependent_sizes(is_on_graphs),
             leaving_cut_off_checkpoints(),
+            noting_untraced_checkpoints(lambda: self._note_untraced_checkpoint(rewriter.model)),
             tracing_through_dora(),
             tracing_through_idle_layerdrop(),
             tracing_through_text_config(),
@@ -150,6 +156,12 @@ class Tracer:
         ):
             yield True
         self._traces[frame.f_code] += len(self.graphs) > before
+
+    def _note_untraced_checkpoint(self, model: torch.nn.Module) -> None:
+        reason = "Dynamo cannot trace it whole; TORCH_LOGS=graph_breaks names the cause"
+        if any(map(is_managed_by_fsdp, model.modules())):
+            reason += ". If that is FSDP's hooks, put torch's checkpoint_wrapper around each layer before fully_shard"
+        self._why_untraced_checkpoint = reason
 
     def _backend(self, graph: GraphModule, example_inputs: Sequence[Any]) -> Runnable:
         self.graphs.append(copy_of(graph))
