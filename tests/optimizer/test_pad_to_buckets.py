@@ -243,7 +243,17 @@ def repulsion(x, times):
     return (1 / (times - times.mT).abs().masked_fill(at[:, None] == at, 1)) @ x
 
 
+def of_neighbours(formula):
+    return lambda x, times: F.pad(formula(x[:, 1:], x[:, :-1], times[:, 1:], times[:, :-1]), (0, 0, 1, 0))
+
+
 SERIES = {
+    "a negative power": of_neighbours(lambda x, _, now, then: x * (now - then) ** -1),
+    "a root as a power": of_neighbours(lambda x, before, *_: (x - before).square() ** 0.5),
+    "a negated sum": of_neighbours(lambda x, _, now, then: x / (now + -then)),
+    "a ratio": of_neighbours(lambda x, _, now, then: x / (now / then - 1)),
+    "a sine": of_neighbours(lambda x, _, now, then: x / (now - then).sin()),
+    "a decay": of_neighbours(lambda x, _, now, then: x / ((now - then).exp() - 1)),
     "speeds": lambda x, times: F.pad(x[:, 1:] / (times[:, 1:] - times[:, :-1]), (0, 0, 1, 0)),
     "speeds by padding": lambda x, times: x / (times - F.pad(times, (0, 0, 1, -1))),
     "repulsion": repulsion,

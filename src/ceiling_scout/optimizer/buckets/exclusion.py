@@ -45,7 +45,8 @@ _KEEPS_ZEROS = _WEIGHING | _PRODUCTS | fx.CURVES - {"sigmoid"} | fx.ROW_STATISTI
     *("abs", "neg", "pow", "square", "double", "clone", "expand", "linear", "amax", "cumsum"),
 }  # fmt: skip
 _DIVISIONS = frozenset({"div", "truediv", "itruediv", "divide", "true_divide"})
-_INFINITE_AT_ZERO = frozenset({"log", "sqrt", "rsqrt", "reciprocal"})  # in value or slope
+_SINGULAR = frozenset({"log", "log1p", "sqrt", "rsqrt", "reciprocal"})
+_SOFTMAXES = frozenset({"softmax", "log_softmax", "scaled_dot_product_attention"})
 _SUBTRACTIONS = frozenset({"sub", "isub", "rsub", "subtract"})
 _REFORMING = fx.CASTS | RESHAPES | {"getitem", "long", "double", "clone", "expand"}
 
@@ -56,6 +57,7 @@ class Exclusion:
         self._masks: dict[tuple[Node, Node], Node] = {}
         # Tensors with several rows a position, such as one for each head, and the steps that they had before.
         self._folded: dict[Node, list[tuple[Any, Any]]] = {}
+        self._compared: set[Node] = set()  # what is computed from several positions' values, short of a softmax
         self._may_hide_rows = any(map(self._hides_by_data, self._graph.nodes))
 
     def apply_to(self, node: Node) -> None:
@@ -72,10 +74,22 @@ class Exclusion:
         if any(each in operands and not _has_tensors(each) for each in _nodes_in(others)):
             raise NotExtensible(f"`{name or node.name}` computes with a length")
         before = node.prev
+        self._keep_off_singularities(node, name)
         if "out" in node.kwargs or not (rule := self._rule_for(node, name)) or rule(node) is False:
             raise NotExtensible(f"`{name or node.name}` may mix positions")
         while (before := before.next) is not node and "checkpoint" in node.meta:
             before.meta["checkpoint"] = node.meta["checkpoint"]
+
+    def _keep_off_singularities(self, node: Node, name: str) -> None:
+        """The filler repeats the last position, so comparing positions gives it values that no real one need have."""
+        is_downstream = not self._compared.isdisjoint(node.all_input_nodes)
+        for operand in self._compared.intersection(_singular_operands(node)):
+            if operand in written_by(node):
+                raise NotExtensible(f"`{name}` could meet a zero in the filler")
+            with inserting_for(operand, before=node):
+                node.replace_input_with(operand, self._filler.filled(operand, range(len(sizes_of(operand))), 1))
+        if (is_downstream or self._compares_positions(node, name)) and name not in _SOFTMAXES:
+            self._compared.add(node)
 
     def _count_the_real_length(self, node: Node) -> None:
         """Where a length is added to integers, as to a cache's count of its tokens."""
@@ -123,8 +137,6 @@ class Exclusion:
         subtracts = fx.called(node).rstrip("_") in _SUBTRACTIONS
         if subtracts and any(map(self._is_running_total, node.all_input_nodes)):
             self._check_readers_of_zeros(node, of_any_sign=True)
-        elif subtracts and self._compares_positions(node):
-            self._check_readers_of_zeros(node)
         if torch.is_grad_enabled() or subtracts:
             self._repeat_the_last_position(node)
         return isinstance(fx.example(node), Tensor)
@@ -133,21 +145,20 @@ class Exclusion:
         """It goes on growing in the filler, past the real total."""
         return any(fx.called(each) == "cumsum" and _comes_from_data(each) for each in _forms_of(node))
 
-    def _compares_positions(self, node: Node) -> bool:
-        """Neighbours or all pairs. The filler repeats the last position, so their differences are zeros there."""
-        operands = [each for each in node.all_input_nodes if any(self._filler.runs(each)) and _comes_from_data(each)]
-        are_pairs = any(self._count_of_runs(each) < self._count_of_runs(node) for each in operands)
+    def _compares_positions(self, node: Node, name: str) -> bool:
+        """Neighbours, or all pairs."""
+        operands = [each for each in node.all_input_nodes if any(self._filler.runs(each))]
+        if len(operands) < 2 or name not in _ELEMENTWISE | _PRODUCTS:
+            return False
+        are_pairs = fx.is_float_tensor(node) and sum(run is not None for run in self._filler.runs(node)) > 1
         is_shifted = any(self._shifts(each) for operand in operands for each in _forms_of(operand))
-        return len(operands) == 2 and (is_shifted or (are_pairs and fx.is_float_tensor(node)))
+        return (are_pairs or is_shifted) and sum(map(_comes_from_data, operands)) > 1
 
     def _shifts(self, node: Node) -> bool:
         sources = {run for each in node.all_input_nodes for run in self._filler.runs(each)}
         return any(self._filler.runs(node)) and (
             fx.called(node) == "pad" or any(run and run not in sources for run in self._filler.runs(node))
         )
-
-    def _count_of_runs(self, node: Node) -> int:
-        return sum(run is not None for run in self._filler.runs(node))
 
     def _hides_by_data(self, node: Node) -> bool:
         """With minus infinity, as padding is. Along with a window, that may hide all from a row of the filler."""
@@ -278,7 +289,7 @@ class Exclusion:
             zeros = waiting.pop()
             for user in zeros.users if self._filler.is_in(fx.example(zeros)) else ():
                 name = fx.called(user).rstrip("_")
-                if name in _INFINITE_AT_ZERO or (name in _DIVISIONS and zeros in user.args[1:]):
+                if zeros in _singular_operands(user):
                     raise NotExtensible(f"`{name}` could meet a zero in the filler")
                 is_offset = of_any_sign and name in _SUBTRACTIONS | {"add", "iadd"} and len(user.all_input_nodes) == 1
                 if user not in seen and (name in _KEEPS_ZEROS or name in _DIVISIONS or _rearranges(user) or is_offset):
@@ -527,6 +538,15 @@ def _only_weighs(node: Node) -> bool:
         or ((fx.op_name(user) in _WEIGHING or _rearranges(user)) and _only_weighs(user))
         for user in node.users
     )
+
+
+def _singular_operands(node: Node) -> list[Node]:
+    """Those that can make the op's value or slope infinite. A 1 does not."""
+    name = fx.called(node).rstrip("_")
+    if name == "pow":
+        exponent = number_in([*node.args, *node.kwargs.values()][1])
+        return _nodes_in(node.args[:1]) if exponent is None or exponent < 1 else []
+    return _nodes_in(node.args[1:]) if name in _DIVISIONS else node.all_input_nodes if name in _SINGULAR else []
 
 
 def _forms_of(node: Node) -> list[Node]:
