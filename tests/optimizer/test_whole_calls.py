@@ -226,10 +226,11 @@ def checkpointed(x, read):
         (lambda x: x, True),
         (lambda x: x.contiguous().mul_(2) + x, True),
         (lambda x: x.reshape(-1).mul_(2).sum() + x, True),
+        (lambda x: (x if x.is_contiguous() else x.clone()).mul_(2) + x, True),
         (lambda x: x.flatten(2).sin(), False),
         (lambda x: x.add_(1).sin(), False),
     ],
-    ids=["returned", "contiguous", "reshape", "read", "written"],
+    ids=["returned", "contiguous", "reshape", "asked", "read", "written"],
 )
 def test_a_scan_with_gaps_at_some_lengths_gets_the_kernel_only_where_they_cannot_show(read, shows, run):
     def function(*given):
@@ -241,6 +242,18 @@ def test_a_scan_with_gaps_at_some_lengths_gets_the_kernel_only_where_they_cannot
         given = left, random(2, length, 3), random(2, length, 3, 4), right, -random(3).abs()
         torch.testing.assert_close(forward(*given), function(*given), atol=1e-3, rtol=1e-3, check_stride=True)
     assert bool(forward.notices.reasons) == shows != bool(forward.remedies[0].summary())
+
+
+def in_pairs(left, step, inputs, right, rates):
+    out = recurrence(left, step, inputs, right, rates)
+    return F.pad(out, (0, 0, 0, 0, 0, out.shape[1] % 2))[:, : out.shape[1]]
+
+
+@pytest.mark.filterwarnings("ignore:Ceiling Scout")
+def test_the_shortest_chunk_leaves_gaps_too():
+    left, right = random(2, 2, 5, 3, 8)
+    given = left, random(2, 5, 3), random(2, 5, 3, 4), right, -random(3).abs()
+    assert_laid_out_as_eager(lambda *each: in_pairs(*each), "linear-scan", *given)
 
 
 def with_its_last_state(left, step, inputs, right, rates):

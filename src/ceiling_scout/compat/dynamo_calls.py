@@ -7,7 +7,9 @@ from contextlib import AbstractContextManager
 from types import FunctionType
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.fx import Node
 
 from ceiling_scout.compat import torch as private
 from ceiling_scout.utils.runtime import patch_attr
@@ -83,6 +85,19 @@ def intercepting_calls(intercept: Callable[[TracedCall], Any]) -> AbstractContex
         return trace_into(variable, translator, args, kwargs) if result is None else result
 
     return patch_attr(kind, "call_function", call_function)
+
+
+def breaking_at_stride_queries(is_unknown: Callable[[Node], bool]) -> AbstractContextManager[None]:
+    """Dynamo answers them from the fake tensor. After a graph break, the real one does."""
+    trace = private.TensorVariable.call_method
+
+    def call_method(variable: Any, translator: Any, name: str, *rest: Any) -> Any:
+        if name in ("is_contiguous", "stride") and is_unknown(variable.as_proxy().node):
+            reason = "The strides of a scan's result depend on its length"
+            torch._dynamo.exc.unimplemented(gb_type=reason, context="", explanation=reason, hints=[])
+        return trace(variable, translator, name, *rest)
+
+    return patch_attr(private.TensorVariable, "call_method", call_method)
 
 
 def _by_name(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:

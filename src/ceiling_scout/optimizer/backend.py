@@ -21,7 +21,7 @@ from ceiling_scout.optimizer.fx.size import is_trifling
 from ceiling_scout.optimizer.fx.views import return_shared_bases
 from ceiling_scout.optimizer.hf.layerdrop import take_out_unread_draws
 from ceiling_scout.optimizer.hooks import has_user_hooks
-from ceiling_scout.optimizer.patterns.whole_calls import shows_lost_gaps, with_calls_untouched
+from ceiling_scout.optimizer.patterns.whole_calls import keep_gaps_if_they_show
 from ceiling_scout.optimizer.pipeline import known_remedies, make_remedies
 from ceiling_scout.optimizer.remedy import Remedy, Runnable
 from ceiling_scout.optimizer.runtime.fallback import Fallback
@@ -73,9 +73,10 @@ class Rewriter:
     def _fastest(self, traced: GraphModule, args: Sequence[Any]) -> Runnable:
         plain = with_real_checkpoints(traced).forward
         try:
-            if shows_lost_gaps(traced):
-                plain = with_real_checkpoints(with_calls_untouched(traced)).forward
-                reason = "a scan's result, whose strides depend on its length, is returned or reshaped and written to"
+            if keep_gaps_if_they_show(traced):
+                reason = (
+                    "a scan's result, whose strides depend on its length, leaves the graph or is reshaped and written"
+                )
             elif is_trifling(traced):
                 return plain
             elif writes_in_checkpoints(traced):

@@ -46,10 +46,8 @@ def examples_if_laid_out_as(start: Node, value: Any) -> dict[Node, Any] | None:
             is_hidden = all(_may_be_returned(each, values) for each in sources)
         elif hasattr(node.target, "whole_call"):  # the function may take views, and was probed in the plain order
             is_hidden = all(_has_the_plain_order(values[each]) for each in sources)
-        elif is_random(node) or not (
-            fx.is_transposing_attribute(node) or _only_reads(node, values)
-        ):  # draws go in memory's order
-            return None
+        elif is_random(node) or not (fx.is_transposing_attribute(node) or _only_reads(node, values)):
+            return None  # draws go in memory's order
         elif written_by(node) or not (old := _tensors_in(fx.example(node))):
             continue
         else:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
+import sympy
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -145,15 +146,17 @@ class Kind(NamedTuple):
 @functools.lru_cache(maxsize=1024)
 def result_kinds(
     function: FunctionType, constants: tuple[tuple[str, Any], ...], guess: Guess, kinds: tuple[Kind, ...],
-    device: torch.device, _: Any,
+    device: torch.device, used: Any, _: Any,
 ) -> tuple[tuple[Kind | None, ...], bool]:  # fmt: skip
     """For each of the function's results; and whether it returns a tuple. The last argument is autocast's state."""
     call = functools.partial(_kinds_at, functools.partial(function, **dict(constants)), guess, kinds, device)
     is_one_token = dict(guess.sizes)["l"] == 1
-    found, is_tuple = call(1 if is_one_token else 2)
+    # Longer than any chunk, and a multiple of none.
+    length = 1 if is_one_token else int(sympy.nextprime(_largest_integer((2, function, constants, used))))
+    found, is_tuple = call(length)
     for place, kind in enumerate(found):
         if kind and kind.gap and not is_one_token:
-            filled = call(2 + kind.gap.size)[0][place]
+            filled = call(length + kind.gap.size)[0][place]
             found[place] = kind if filled and filled.gap else kind._replace(gap=None, has_gaps_at_times=True)
     return tuple(found), is_tuple
 

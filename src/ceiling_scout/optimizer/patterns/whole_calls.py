@@ -5,28 +5,27 @@ still runs the model's own code, and a pass swaps that node for our kernel. The 
 the order of the function's own, so the trace sees what eager code does.
 """
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 
-from ceiling_scout.compat.dynamo_calls import SYMBOLS, TracedCall, intercepting_calls
+from ceiling_scout.compat.dynamo_calls import SYMBOLS, TracedCall, breaking_at_stride_queries, intercepting_calls
 from ceiling_scout.compat.torch import FakeTensor, require_symbols
 from ceiling_scout.kernels.runtime.device import can_launch
-from ceiling_scout.optimizer.fx.checkpoints import checkpoints_in
 from ceiling_scout.optimizer.fx.layout import in_memory_order, is_dense_in, with_gaps, would_gaps_show
-from ceiling_scout.optimizer.fx.nodes import copy_of
+from ceiling_scout.optimizer.fx.nodes import example, share_memory
 from ceiling_scout.optimizer.patterns import call_probes, recurrences
 from ceiling_scout.optimizer.patterns.pure_functions import helpers_if_pure
 from ceiling_scout.utils.errors import MissingSymbol
 
 
-@dataclass(frozen=True)
+@dataclass
 class WholeCall:
     function: FunctionType
     constants: dict[str, Any]
@@ -34,6 +33,7 @@ class WholeCall:
     match: recurrences.Match
     kinds: tuple[call_probes.Kind | None, ...]  # of the function's results
     is_tuple: bool
+    keeps_strides: bool = False  # the function's own, though the trace has others
 
     def lowered(self, call: recurrences.Call, tensors: Sequence[Any]) -> list[Any]:
         """The function's results from our kernel, in the kernel's layout, with None where it has None."""
@@ -43,7 +43,7 @@ class WholeCall:
         return [dtype and call("to", next(results), dtype) for dtype in dtypes]
 
     def as_written(self, tensors: Sequence[Tensor]) -> list[Tensor | None]:
-        result = self.untouched(*tensors)
+        result = self.function(**dict(zip(self.names.values(), tensors, strict=True)), **self.constants)
         return list(result) if self.is_tuple else [result]
 
     def laid_out(self, results: Sequence[Any]) -> list[Tensor | None]:
@@ -53,9 +53,6 @@ class WholeCall:
     def parts(self, node: Node) -> list[tuple[Node, Any]]:
         """The node of each result that is used, and its place among the results."""
         return [(user, user.args[1]) for user in node.users] if self.is_tuple else [(node, 0)]
-
-    def untouched(self, *tensors: Tensor) -> Any:
-        return self.function(**dict(zip(self.names.values(), tensors, strict=True)), **self.constants)
 
 
 def _laid_out(result: Tensor, kind: call_probes.Kind) -> Tensor:
@@ -68,44 +65,36 @@ def whole_call(node: Node) -> WholeCall | None:
     return getattr(node.target, "whole_call", None)
 
 
-def shows_lost_gaps(graph: GraphModule) -> bool:
-    """Whether the program could tell that a result is traced as dense, though it has gaps at some lengths."""
-    calls = ((node, whole) for each in _with_bodies(graph) for node in each.graph.nodes if (whole := whole_call(node)))
-    parts = ((part, whole.kinds[place]) for node, whole in calls for part, place in whole.parts(node))
-    return any(kind and kind.has_gaps_at_times and would_gaps_show(part) for part, kind in parts)
+def keep_gaps_if_they_show(graph: GraphModule) -> bool:
+    """Whether the program could tell that a slice is traced as contiguous. The graph must then run as traced."""
+    graphs = [each.graph for each in graph.modules() if isinstance(each, GraphModule)]
+    if not any(would_gaps_show(part) for each in graphs for part in _traced_without_gaps(each)):
+        return False
+    for whole in filter(None, (whole_call(node) for each in graphs for node in each.nodes)):
+        whole.keeps_strides = True
+    return True
 
 
-def with_calls_untouched(graph: GraphModule) -> GraphModule:
-    """A copy whose calls give the functions' very results. It can only be run: its examples are no longer true."""
-    copy = copy_of(graph)
-    for getter in (node.all_input_nodes[0] for node in checkpoints_in(copy)):
-        traced = getattr(copy, str(getter.target))
-        setattr(copy, str(getter.target), body := with_calls_untouched(traced))
-        body.meta.update(traced.meta)
-    for node in copy.graph.nodes:
+def _traced_without_gaps(graph: Graph) -> Iterator[Node]:
+    for node in graph.nodes:
         if whole := whole_call(node):
-            node.target = _untouched(whole)
-    copy.recompile()
-    return copy
+            yield from (
+                part for part, place in whole.parts(node) if (kind := whole.kinds[place]) and kind.has_gaps_at_times
+            )
 
 
-def _untouched(whole: WholeCall) -> Callable[..., Any]:
-    def untouched(*tensors: Tensor) -> Any:
-        return whole.untouched(*tensors)
-
-    return untouched
+def _has_other_strides(node: Node) -> bool:
+    return any(share_memory(example(part), example(node)) for part in _traced_without_gaps(node.graph))
 
 
-def _with_bodies(graph: GraphModule) -> list[GraphModule]:
-    return [each for each in graph.modules() if isinstance(each, GraphModule)]
-
-
-def keeping_calls_whole() -> AbstractContextManager[object]:
-    try:
-        require_symbols(*SYMBOLS)
-    except MissingSymbol:  # the passes then say so
-        return nullcontext()
-    return intercepting_calls(_intercept)
+@contextmanager
+def keeping_calls_whole() -> Iterator[None]:
+    with ExitStack() as stack:
+        with suppress(MissingSymbol):  # the passes then say so
+            require_symbols(*SYMBOLS)
+            stack.enter_context(intercepting_calls(_intercept))
+            stack.enter_context(breaking_at_stride_queries(_has_other_strides))
+        yield
 
 
 def _intercept(call: TracedCall) -> Any:
@@ -128,7 +117,7 @@ def _intercept(call: TracedCall) -> Any:
         call.guard_global(module, name)
     device, kinds = next(iter(tensors.values())).device, tuple(map(call_probes.Kind.of, tensors.values()))
     autocast = torch.is_autocast_enabled(device.type), torch.get_autocast_dtype(device.type)
-    results = call_probes.result_kinds(call.function, constants, guess, kinds, device, (autocast, depends_on))
+    results = call_probes.result_kinds(call.function, constants, guess, kinds, device, depends_on, autocast)
     names = dict(sorted(guess.names, key=lambda pair: pair[0] != "state"))  # what a node writes to comes first
     return call.as_node(_target(WholeCall(call.function, given, names, match, *results)), list(names.values()))
 
@@ -149,7 +138,7 @@ def _target(whole: WholeCall) -> Callable[..., Any]:
             results = whole.lowered(recurrences.call_now, tensors)
             if whole.match.writes:
                 torch.autograd.graph.increment_version(tensors[0])
-        results = whole.laid_out(results)
+        results = results if whole.keeps_strides else whole.laid_out(results)
         return tuple(results) if whole.is_tuple else results[0]
 
     target.__name__ = f"{whole.match.form.name}_as_written" + "_" * whole.match.writes
