@@ -40,6 +40,7 @@ from ceiling_scout.optimizer.patterns.message_passing import has_graph_layers
 from ceiling_scout.optimizer.patterns.whole_calls import keeping_calls_whole
 from ceiling_scout.optimizer.remedy import Runnable
 from ceiling_scout.optimizer.runtime.cudagraph import DECODE_STEP
+from ceiling_scout.optimizer.runtime.notices import Notices
 from ceiling_scout.optimizer.runtime.stand_ins import REQUEST, NotOneGraph, Request, only_as_a_graph, with_others
 from ceiling_scout.utils.runtime import gc_disabled
 
@@ -83,13 +84,15 @@ class Tracer:
             REQUEST.reset(taken)
             _REWRITER.reset(entered)
         self._misses = 0 if self._own.misses == misses else self._misses + 1
-        if self._why_untraced_checkpoint:
-            rewriter.notices.step_aside("A checkpointed layer runs", self._why_untraced_checkpoint)
-        elif rewriter.runs == runs and self._own.untraced == untraced:
+        if rewriter.runs == runs and self._own.untraced == untraced:
             rewriter.notices.step_aside(
                 "Some calls run" if self.graphs else "The model runs", "Dynamo could trace no part of it"
             )
         return result
+
+    def say_what_is_untraced(self, notices: Notices) -> None:
+        if self._why_untraced_checkpoint:
+            notices.step_aside("A checkpointed layer runs", self._why_untraced_checkpoint)
 
     def forget(self) -> None:
         """Empty Dynamo's cache for the functions we traced, so that we use up none of the user's recompiles."""
@@ -155,6 +158,7 @@ class Tracer:
             tracing_through_input_gradients(rewriter.model, frame.f_locals),
         ):
             yield True
+        self.say_what_is_untraced(rewriter.notices)
         self._traces[frame.f_code] += len(self.graphs) > before
 
     def _note_untraced_checkpoint(self, model: torch.nn.Module) -> None:

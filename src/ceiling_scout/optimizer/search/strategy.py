@@ -378,6 +378,7 @@ class Search:
             self.model, recipe, strict=True, optimizer=self.optimizer, tracer=self._tracer, options=self.options
         )
         forward.notices.is_quiet = True
+        self._tracer.say_what_is_untraced(forward.notices)
         return forward
 
     def _spare_s(self) -> float:
