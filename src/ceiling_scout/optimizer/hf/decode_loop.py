@@ -69,8 +69,8 @@ def decode(
     # Rows that have ended are fed the pad token, and so are filler rows. It may be -1, if no row is meant to end.
     can_feed_pad = len(input_ids) == 1 or 0 <= pad < logits.shape[-1]
     # A streamer of the user's own may change the model, so it must have its token before the next step runs.
-    runs_ahead = can_feed_pad and not _is_users(streamer)
-    runs_users_code = any(map(_is_users, (streamer, *processors, *stopping_criteria)))
+    runs_ahead = can_feed_pad and not is_users_code(streamer)
+    runs_users_code = any(map(is_users_code, (streamer, *processors, *stopping_criteria)))
     scores = _processed(processors, input_ids, logits)  # which may cut the vocabulary short
     sampler = decoder.sampler_for(rules, scores.expand(len(input_ids), -1))
     sampler.begin(rules, input_ids, start)
@@ -129,7 +129,7 @@ class _Text:
         self.padded_rows: list[int] = []  # for each row, whether it was last seen to have ended for good
         ours = (generation.MaxLengthCriteria, generation.EosTokenCriteria)
         self._criteria = [each for each in criteria if type(each) not in ours]
-        self.may_be_edited = any(map(_is_users, self._criteria))
+        self.may_be_edited = any(map(is_users_code, self._criteria))
         # Without an end token, transformers goes on with a row that a criterion has stopped.
         self._ended = sampler.ended if self._pads or not self._criteria else torch.zeros_like(sampler.ended)
 
@@ -210,8 +210,10 @@ class _NextInputs:
         )
 
 
-def _is_users(callback: Any) -> bool:
-    return callback is not None and not type(callback).__module__.startswith("transformers.")
+def is_users_code(callback: Any) -> bool:
+    """Of a processor, stopping criterion or streamer."""
+    is_stock = callback is None or type(callback).__module__.startswith("transformers.")
+    return not is_stock or type(callback) is generation.PrefixConstrainedLogitsProcessor
 
 
 def _pads(criteria: Any) -> bool:

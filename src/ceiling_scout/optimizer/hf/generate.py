@@ -11,10 +11,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from transformers.generation import GenerationMixin, PrefixConstrainedLogitsProcessor
+from transformers.generation import GenerationMixin
 
 from ceiling_scout.compat.transformers import ENCODING, SAMPLE_LOOP, LoopPatch, is_users_cache
-from ceiling_scout.optimizer.hf.decode_loop import can_decode, decode
+from ceiling_scout.optimizer.hf.decode_loop import can_decode, decode, is_users_code
 from ceiling_scout.optimizer.hf.decode_step import CACHE, GENERATING
 from ceiling_scout.optimizer.hf.decoder import Decoder
 from ceiling_scout.optimizer.hf.sampling import has_users_rule
@@ -103,8 +103,4 @@ def _counted() -> Iterator[None]:
 
 def _has_foreign_code(options: dict[str, Any]) -> bool:
     called = [*options["logits_processor"], *options["stopping_criteria"], options.get("streamer")]
-    return any(
-        type(each) is PrefixConstrainedLogitsProcessor or not type(each).__module__.startswith("transformers.")
-        for each in called
-        if each is not None
-    )
+    return any(map(is_users_code, called))

@@ -77,7 +77,7 @@ class Trials:
 
         def timed(rounds: int) -> list[Timing]:
             timings = time_steps(passes, rounds=rounds, warmup=0, warns=to_report).values()
-            return [Timing(tuple(us / steps for us in each.samples_us), each.warnings) for each in timings]
+            return [_per_step(each, steps) for each in timings]
 
         is_slow = bool(self.stream.short_steps)  # eager generates for seconds
         one, other = timed(FIRST_ROUNDS if to_report and not is_slow else FIRST_ROUNDS // 2)
@@ -99,7 +99,7 @@ class Trials:
 
         def timed(work: Callable[[], None]) -> Timing:
             timing = time_steps({"only": work}, rounds=max(FIRST_ROUNDS, MIN_STEPS // steps), warmup=1)["only"]
-            return Timing(tuple(us / steps for us in timing.samples_us), timing.warnings)
+            return _per_step(timing, steps)
 
         with self.released(second):
             before = timed(lambda: self.run(first, around_first))
@@ -133,6 +133,10 @@ class Trials:
                 for result in tree_leaves(step()):
                     if isinstance(result, LazyLogits):
                         result.detach()  # what a step returns is there to be read, and that takes time
+
+
+def _per_step(timing: Timing, steps: int) -> Timing:
+    return Timing(tuple(us / steps for us in timing.samples_us), timing.warnings)
 
 
 def _without_cudnn_attention() -> AbstractContextManager[object]:
